@@ -1,0 +1,94 @@
+"""The small records that operators take and return."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+PAGE_SIZE = 16  # tokens in one page of the KV cache
+
+
+@dataclass(frozen=True)
+class Gating:
+    """How `route` turns a token's router logits into experts and weights."""
+
+    k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True  # divide the chosen scores by their sum
+    bias: Tensor | None = None  # [experts] float32, added to the scores for choosing only
+    groups: int = 1  # experts form this many equal, consecutive groups
+    top_groups: int = 1  # only experts of this many best groups can be chosen
+    group_top: int = 1  # a group ranks by the sum of its best 1 or 2 biased scores
+    scale: float = 1.0  # multiplies the weights, after renormalising
+    shared: int = 0  # further experts, numbered after the routed ones, that all tokens take at weight 1
+
+
+@dataclass(frozen=True)
+class Router:
+    """A router's weights, for `add_norm_route`. One stream at a time may use it."""
+
+    weight: Tensor  # [experts, width]
+    bias: Tensor | None  # [experts], of the weight's type, added to the logits
+    gating: Gating
+    held: range  # the experts, shared ones included, whose weights are on this device
+    _arrivals: Tensor = field(init=False, repr=False)  # block counters, zero between launches
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_arrivals", torch.zeros(257, dtype=torch.int32, device=self.weight.device))
+
+
+class RowOrder(NamedTuple):
+    """Each token's choices as rows sorted by expert, and within an expert by token. All int32."""
+
+    offsets: Tensor  # [experts + 1]: expert e owns rows offsets[e] to offsets[e + 1]
+    source: Tensor  # [tokens * k]: each row's token; undefined from offsets[-1] on
+    rows: Tensor  # [tokens, k]: each choice's row, or -1 where it was skipped
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    """`g * sigmoid(alpha * g) * (u + shift)`, with `g = min(gate, limit)` and `u = clamp(up, ±limit)`."""
+
+    alpha: float = 1.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """A stack of matrices as `pack_weights` lays them out for `grouped_linear`.
+
+    The layout depends on the device and may change between releases: do not store it.
+    """
+
+    format: Literal["plain", "mxfp4", "fp8"]
+    shape: tuple[int, int, int]  # groups, rows (gate and up together), columns
+    activation: SwiGLU | None
+    data: Tensor
+    scales: Tensor | None = None  # on the CPU; on the GPU they lie inside `data`
+    bias: Tensor | None = None
+    block: tuple[int, int] = (128, 128)  # rows and columns that share an FP8 scale
+    factor: float = 1.0  # a power of two taken out of the stored scales
+
+    @property
+    def nbytes(self) -> int:
+        return sum(t.nbytes for t in (self.data, self.scales, self.bias) if t is not None)
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """One step's rows and pages, as `plan_attention` deals them out. Layers of one window share it."""
+
+    starts: Tensor  # [rows + 1] int32: row r owns tokens starts[r] to starts[r + 1]
+    lengths: Tensor  # [rows] int32: cached tokens of the row, this step's included
+    slots: Tensor  # [rows] int32: the row's line of the page table
+    page_table: Tensor  # [slots, pages] int32
+    window: int | None
+    heads: int
+    kv_heads: int
+    tokens: int
+    decode_work: Tensor | None = None  # work lists for the GPU's blocks
+    prefill_work: Tensor | None = None
+    arrivals: Tensor | None = None
