@@ -1,0 +1,35 @@
+"""How an engine is set up."""
+
+import re
+from dataclasses import dataclass
+
+from minimoe.engine.params import check_integer, check_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """None lets the engine choose. A bad value raises `ValueError`."""
+
+    device: str | None = None  # "cuda", "cuda:N" or "cpu"; by default the GPU if there is one
+    dtype: str | None = None  # of activations and cache: "bfloat16", or on the CPU "float32"
+    max_model_len: int | None = None  # prompt and answer together
+    max_num_seqs: int | None = None  # requests that run at once
+    max_num_batched_tokens: int | None = None  # tokens in one step
+    gpu_memory_utilization: float | None = None  # the share of the card's memory that this engine may take
+    kv_cache_tokens: int | None = None  # room for this many tokens in every layer
+    enable_prefix_caching: bool = True
+
+    def __post_init__(self) -> None:
+        if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(self.device)):
+            raise ValueError(f'device must be "cuda", "cuda:N" or "cpu", not {self.device!r}')
+        if self.dtype not in (None, "auto", "bfloat16", "float32"):
+            raise ValueError(f'dtype must be "auto", "bfloat16" or "float32", not {self.dtype!r}')
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"):
+            if (value := getattr(self, name)) is not None:
+                check_integer(name, value, 1)
+        if self.gpu_memory_utilization is not None:
+            check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+            if self.kv_cache_tokens is not None:
+                raise ValueError("gpu_memory_utilization and kv_cache_tokens both size the cache: give one")
+        if not isinstance(self.enable_prefix_caching, bool):
+            raise ValueError(f"enable_prefix_caching must be a bool, not {self.enable_prefix_caching!r}")
