@@ -1,0 +1,48 @@
+"""Each operator's twin in plain torch: its specification, its tests' oracle, and the CPU back end.
+
+Twins take the operators' arguments, on any device, and leave checking them to the operators.
+They compute in float32 and round once, but for the CPU's bf16 products (see `linear`).
+"""
+
+from minimoe.kernels.reference.attention import attention, plan_attention
+from minimoe.kernels.reference.copy import copy, fold, gather_rows, last_tokens, scatter_rows, unfold
+from minimoe.kernels.reference.linear import grouped_linear, linear, pack_weights
+from minimoe.kernels.reference.norm import add_rms_norm, rms_norm
+from minimoe.kernels.reference.rope import rope_and_store, rope_and_store_latent
+from minimoe.kernels.reference.routing import (
+    add_norm_route,
+    order_rows,
+    permute,
+    route,
+    unpermute,
+    unpermute_add_rms_norm,
+)
+from minimoe.kernels.reference.sampling import adjust_logits, logprobs, mask_logits, sample
+
+__all__ = [
+    "add_norm_route",
+    "add_rms_norm",
+    "adjust_logits",
+    "attention",
+    "copy",
+    "fold",
+    "gather_rows",
+    "grouped_linear",
+    "last_tokens",
+    "linear",
+    "logprobs",
+    "mask_logits",
+    "order_rows",
+    "pack_weights",
+    "permute",
+    "plan_attention",
+    "rms_norm",
+    "rope_and_store",
+    "rope_and_store_latent",
+    "route",
+    "sample",
+    "scatter_rows",
+    "unfold",
+    "unpermute",
+    "unpermute_add_rms_norm",
+]

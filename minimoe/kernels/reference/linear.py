@@ -1,0 +1,126 @@
+"""Dense and grouped matrix products, for plain, MXFP4 and FP8 weights."""
+
+import functools
+import itertools
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from minimoe.kernels.types import PackedWeights, SwiGLU
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # an MXFP4 code's magnitude; bit 3 is its sign
+_FEW_ROWS = 3  # up to here reading the weights bounds a product, so even emulated bf16 beats widening them
+_WIDENED = 1 << 20  # weights widened to float32 at a time on the CPU, so that they stay in its cache
+
+
+def pack_weights(
+    weight: Tensor,
+    scales: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    activation: SwiGLU | None = None,
+    block: tuple[int, int] = (128, 128),
+) -> PackedWeights:
+    """Wrap a stack of matrices without copying it. The weight's type gives the format."""
+    groups, rows, columns = weight.shape
+    kind: Literal["plain", "mxfp4", "fp8"] = "plain"
+    if weight.dtype == torch.uint8:
+        kind, columns = "mxfp4", 2 * columns
+    elif weight.dtype == torch.float8_e4m3fn:
+        kind = "fp8"
+    return PackedWeights(kind, (groups, rows, columns), activation, weight, scales, bias, block)
+
+
+@functools.cache
+def _code_pairs(device: torch.device) -> Tensor:
+    """The two float32 values of each MXFP4 byte, held as one int64 so that one look-up fetches both."""
+    values = [*_E2M1, *(-value for value in _E2M1)]
+    pairs = [(values[byte & 15], values[byte >> 4]) for byte in range(256)]
+    return torch.tensor(pairs, dtype=torch.float32, device=device).view(torch.int64).flatten()
+
+
+def _matrix(weights: PackedWeights, group: int) -> Tensor:
+    """One group's matrix: as stored if it is plain, else decoded to float32."""
+    data = weights.data[group]
+    if weights.scales is None:
+        return data
+    scales = weights.scales[group]
+    _, rows, columns = weights.shape
+    if weights.format == "mxfp4":
+        values = _code_pairs(data.device).index_select(0, data.flatten().int()).view(torch.float32)
+        return values.view(rows, -1, 32).mul_(torch.exp2(scales.float() - 127)[..., None]).flatten(1)
+    scales = scales.repeat_interleave(weights.block[0], 0).repeat_interleave(weights.block[1], 1)
+    return data.float().mul_(scales[:rows, :columns])
+
+
+@functools.cache
+def _has_bf16_instructions() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ weight.T + bias`, summed in float32.
+
+    A CPU multiplies bf16 operands as they are where that is faster, which rounds the sums to bf16.
+    """
+    if not x.is_cpu:
+        y = x.float() @ weight.float().T
+    elif x.dtype == weight.dtype and (
+        x.dtype == torch.float32 or len(x) <= _FEW_ROWS or _has_bf16_instructions()
+    ):
+        y = torch.nn.functional.linear(x, weight)
+    else:
+        x = x.float()
+        parts = [x @ part.float().T for part in weight.split(max(1, _WIDENED // weight.shape[1]))]
+        y = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    return y if bias is None else y.float() + bias
+
+
+def _activate(y: Tensor, activation: SwiGLU | None) -> Tensor:
+    if activation is None:
+        return y
+    gate, up = y.float().chunk(2, -1)
+    if activation == SwiGLU():
+        return torch.nn.functional.silu(gate) * up
+    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.shift)
+
+
+def _group_product(x: Tensor, weights: PackedWeights, group: int) -> Tensor:
+    return _product(x, _matrix(weights, group), None if weights.bias is None else weights.bias[group])
+
+
+def grouped_linear(
+    x: Tensor,
+    weights: PackedWeights,
+    offsets: Tensor | None = None,
+    source: Tensor | None = None,
+    *,
+    prefetch: bool = False,
+) -> Tensor:
+    """Row r of group g is `activation(x[source[r]] @ W[g].T + bias[g])`. Rows of no group are undefined."""
+    count = len(x if source is None else source)
+    bounds = [0, count] if offsets is None else offsets.tolist()
+    out = x.new_empty(count, weights.shape[1] // (2 if weights.activation else 1))
+    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+        if start < end:
+            rows = x[start:end] if source is None else x.index_select(0, source[start:end])
+            out[start:end] = _activate(_group_product(rows, weights, group), weights.activation)
+    return out
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | PackedWeights,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    prefetch: bool = False,
+) -> Tensor:
+    """`x @ weight.T + bias`. Packed weights hold one group, and bring their own bias."""
+    if isinstance(weight, PackedWeights):
+        y = _activate(_group_product(x, weight, 0), weight.activation)
+    else:
+        y = _product(x, weight, bias)
+    return y.to(out_dtype or x.dtype)
