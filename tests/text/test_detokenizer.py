@@ -1,0 +1,73 @@
+import random
+
+import pytest
+
+from minimoe.text.detokenizer import Detokenizer, StopMatcher
+from minimoe.text.tokenizer import Tokenizer
+from tests.text.vocabularies import CORPUS, write_byte_level, write_sentencepiece
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return Tokenizer(write_byte_level(tmp_path_factory.mktemp("tokenizer"), added=["<think>"]))
+
+
+def pieces(rng, sequence):
+    cuts = sorted(rng.choices(range(len(sequence) + 1), k=rng.randint(0, len(sequence) + 1)))
+    return [sequence[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_any_tokens_in_any_pieces_give_the_library_decoding(tokenizer, skip):
+    rng = random.Random(0)
+    valid = tokenizer.encode(CORPUS + "😀")
+    for _ in range(1000):
+        start = rng.randrange(len(valid))
+        ids = valid[start : start + rng.randint(0, 30)]
+        for token in rng.choices(range(340), k=rng.randint(0, 8)):  # some lie past the vocabulary
+            ids.insert(rng.randint(0, len(ids)), token)
+        detokenizer = Detokenizer(tokenizer, skip)
+        text = "".join(map(detokenizer.push, pieces(rng, ids))) + detokenizer.flush()
+        assert text == tokenizer.decode(ids, skip)
+
+
+def test_an_emoji_of_four_tokens_comes_out_whole(tokenizer):
+    detokenizer = Detokenizer(tokenizer)
+    ids = tokenizer.encode("😀", add_special_tokens=False)
+    assert [detokenizer.push([token]) for token in ids] == ["", "", "", "😀"]
+    assert (detokenizer.push(ids[:2]), detokenizer.flush()) == ("", "\ufffd")
+
+
+def test_sentencepiece_text_continues_its_prompt(tmp_path):
+    tokenizer = Tokenizer(write_sentencepiece(tmp_path))
+    ids = tokenizer.encode("ab ab é😀\n a")
+    detokenizer = Detokenizer(tokenizer)
+    assert tokenizer.decode(ids[:2]) + "".join(detokenizer.push([i]) for i in ids[2:]) == "ab ab é😀\n a"
+
+
+def cut_at_stop(text, stops):
+    for end in range(len(text) + 1):
+        if complete := [stop for stop in stops if text[:end].endswith(stop)]:
+            stop = max(complete, key=len)
+            return text[: end - len(stop)], stop
+    return text, None
+
+
+def test_any_text_in_any_pieces_stops_at_the_same_place_and_holds_back_no_more_than_it_must():
+    rng = random.Random(0)
+    for _ in range(3000):
+        text = "".join(rng.choices("abé", k=rng.randint(0, 20)))
+        stops = ["".join(rng.choices("abé", k=rng.randint(1, 6))) for _ in range(rng.randint(0, 6))]
+        matcher, seen, sent = StopMatcher(stops), "", ""
+        for piece in pieces(rng, text):
+            seen += piece
+            sent += matcher.push(piece)
+            if matcher.matched is None:
+                open_ends = [i for i in range(len(seen)) if any(s.startswith(seen[i:]) for s in stops)]
+                assert sent == seen[: min(open_ends, default=len(seen))]
+        assert (sent + matcher.flush(), matcher.matched) == cut_at_stop(text, stops)
+
+
+def test_the_start_of_a_stop_string_arrives_at_the_end():
+    matcher = StopMatcher(["abc"])
+    assert [matcher.push("a"), matcher.push("b"), matcher.flush()] == ["", "", "ab"]
