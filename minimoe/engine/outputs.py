@@ -47,7 +47,7 @@ class Constraint(Protocol):
     """Limits which tokens one request may take. If it raises, that request alone ends with an error."""
 
     def fill_mask(self, out: NDArray[np.int32]) -> bool:
-        """Set bit `t % 32` of word `t // 32` for each allowed token, or return False to allow all."""
+        """Overwrite `out`, where bit `t % 32` of word `t // 32` allows token t. False allows all."""
 
     def advance(self, token: int) -> None:
         """Take the token that was chosen."""

@@ -1,0 +1,80 @@
+"""The engine: token ids in, token ids out."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from minimoe.engine.loop import Loop
+from minimoe.engine.options import EngineOptions
+from minimoe.engine.outputs import Constraint, Output, Stats
+from minimoe.engine.params import SamplingParams
+from minimoe.engine.request import Request
+from minimoe.engine.scheduler import Scheduler
+from minimoe.engine.startup import choose_device, start_on_cpu, start_on_gpu
+from minimoe.models.files import resolve
+
+
+class Engine:
+    """Runs requests in batches: `add` them, then call `step` while it is `busy`. Not thread-safe."""
+
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        self.device = choose_device(options)
+        self.folder = resolve(model)
+        on_gpu = self.device.type == "cuda"
+        self._on_device: AbstractContextManager = torch.cuda.device(self.device) if on_gpu else nullcontext()
+        with self._on_device:
+            runner, pool, self.limits = (
+                start_on_gpu(self.folder, self.device, options)
+                if on_gpu
+                else start_on_cpu(self.folder, options)
+            )
+        self._scheduler = Scheduler(pool, runner.shapes.slots, self.limits.vocab_size)
+        self._loop = Loop(self._scheduler, runner, overlap=on_gpu)
+        self._free = weakref.finalize(self, runner.close)
+        self._free.atexit = False
+
+    def add(
+        self,
+        request_id: int,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        *,
+        choice: int = 0,
+        constraint: Constraint | None = None,
+    ) -> None:
+        """Queue one sequence, or raise `ValueError`. Under one seed, each `choice` samples differently.
+
+        `n`, stop strings and structured outputs are the caller's: as choices, aborts and a constraint.
+        """
+        self._check_open()
+        self._scheduler.add(Request(request_id, prompt_ids, params, self.limits, choice, constraint))
+
+    def abort(self, request_id: int) -> None:
+        """Drop a request, if it is still there. It gets no further output."""
+        self._scheduler.abort(request_id)
+
+    def step(self) -> list[Output]:
+        """Start one step, and return the outputs that are ready: at most one token for each request.
+
+        If this raises, Ctrl-C included, every request ends with an error in the next call.
+        """
+        self._check_open()
+        with self._on_device:
+            return self._loop.turn()
+
+    @property
+    def busy(self) -> bool:
+        return self._scheduler.busy
+
+    def stats(self) -> Stats:
+        return self._scheduler.stats()
+
+    def close(self) -> None:
+        """Free the weights and the cache now, rather than when the engine is collected."""
+        self._free()
+
+    def _check_open(self) -> None:
+        if not self._free.alive:
+            raise RuntimeError("the engine is closed")

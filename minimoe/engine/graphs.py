@@ -1,0 +1,40 @@
+"""Captures functions as CUDA graphs."""
+
+import gc
+from collections.abc import Callable, Hashable, Mapping
+
+import torch
+
+
+def capture(functions: Mapping[Hashable, Callable[[], object]]) -> dict[Hashable, torch.cuda.CUDAGraph]:
+    """Capture each function on the current device, without running it.
+
+    The graphs share one memory pool, so a function's results must go into tensors that exist already.
+    `torch.cuda.graph` is not used, because it synchronizes and empties the allocator for every graph.
+    """
+    graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    collecting = gc.isenabled()
+    gc.disable()  # freeing another engine would synchronize, which ends a capture
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(stream):
+            _allocate_cublas_workspaces()
+            for key, function in functions.items():
+                graphs[key] = graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool=pool, capture_error_mode="relaxed")  # kernels load on first use
+                try:
+                    function()
+                finally:
+                    graph.capture_end()
+    finally:
+        if collecting:
+            gc.enable()
+    torch.cuda.synchronize()
+    return graphs
+
+
+def _allocate_cublas_workspaces() -> None:
+    """Each stream gets its own on first use. Inside a capture, they would pin the pool for ever."""
+    square = torch.zeros(64, 64, dtype=torch.bfloat16, device="cuda")
+    torch.mm(square, square)
+    torch.addmm(square[0], square, square)

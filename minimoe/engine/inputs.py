@@ -1,0 +1,160 @@
+"""Turns a `Step` into device tensors at fixed addresses, with one upload.
+
+All of them are views of one int32 buffer:
+
+    | each slot's last token | unused | sampling inputs | forward inputs | unused |
+                                                        ^ anchor
+
+The sampling inputs end at the anchor and the forward inputs start there. So each graph's addresses
+depend on its own size alone, and any pair of them is one run of memory.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from minimoe import kernels
+from minimoe.engine.shapes import Shape, Shapes
+from minimoe.engine.step import Step
+from minimoe.engine.transfer import staging, upload
+from minimoe.kernels.types import PAGE_SIZE
+
+_SAMPLING_LINES = 8  # temperature, top_k, top_p, min_p, position, slot, and two for the 64-bit seeds
+
+
+class ForwardInputs(NamedTuple):
+    """NumPy arrays on the host, tensors on the device. Padding is 0 up to `positions`, and then -1."""
+
+    live: Any  # [1]
+    starts: Any  # [rows + 1]
+    lengths: Any  # [rows]
+    slots: Any  # [rows]
+    positions: Any  # [tokens]
+    sources: Any  # [tokens]: where in the buffer each token's id is
+    picks: Any  # [tokens]: the sampled row that takes this token's hidden state
+    locations: Any  # [groups * tokens, each group's aligned]
+    uploaded: Any  # [tokens]: the ids that the host sends
+
+
+class SamplingInputs(NamedTuple):
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    seeds: Tensor
+    positions: Tensor
+    slots: Tensor  # -1 for padding
+
+
+class Inputs:
+    def __init__(self, shapes: Shapes, groups: int, max_length: int, device: torch.device) -> None:
+        self._slots, self._groups, self._device = shapes.slots, groups, device
+        self._anchor = (1 + _SAMPLING_LINES) * _align(shapes.slots)
+        size = self._anchor + _layout(shapes.budget, shapes.slots, groups).uploaded.stop
+        self.buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        self.last_tokens = self.buffer[: shapes.slots]
+        table = (groups, shapes.slots, -(-max_length // PAGE_SIZE))
+        self.page_tables = torch.zeros(table, dtype=torch.int32, device=device)
+        self._host_tables = np.zeros(table, np.int32)
+        self._settings = np.zeros((4, shapes.slots), np.int32)  # the first four sampling lines, by slot
+        self._seeds = np.zeros(shapes.slots, np.int64)
+        self._counting = np.arange(size, dtype=np.int32)
+
+    def send(self, step: Step, shape: Shape, sampled: int) -> None:
+        """Enqueue the upload of a step, padded to `shape` and to `sampled` rows of logits."""
+        if step.pages:
+            self._send_pages(step)
+        if step.admissions:
+            self._admit(step)
+        slots, counts, lengths = np.array((step.slots, step.counts, step.lengths), np.int32)
+        layout = _layout(shape.tokens, self._slots, self._groups)
+        before, after = _SAMPLING_LINES * _align(sampled), layout.uploaded.stop
+        pinned = staging(before + after, self._device)
+        host = pinned.numpy()
+        host[: before + layout.sources.start] = 0
+        host[before + layout.sources.start :] = -1
+        if sampled:
+            self._fill_sampling(host[:before], slots[: step.sampled], lengths[: step.sampled])
+        self._fill_forward(host[before:], layout, step, slots, counts, lengths)
+        self.buffer[self._anchor - before : self._anchor + after].copy_(pinned, non_blocking=True)
+
+    def forward(self, shape: Shape) -> ForwardInputs:
+        section = self.buffer[self._anchor :]
+        views = ForwardInputs(*(section[part] for part in _layout(shape.tokens, self._slots, self._groups)))
+        return views._replace(locations=views.locations.view(self._groups, -1)[:, : shape.tokens].unbind())
+
+    def sampling(self, sampled: int) -> SamplingInputs:
+        section = self.buffer[self._anchor - _SAMPLING_LINES * _align(sampled) : self._anchor]
+        lines = section.view(_SAMPLING_LINES, -1)
+        temperature, top_k, top_p, min_p, positions, slots = lines[:6, :sampled].unbind()
+        temperature, top_p, min_p = (line.view(torch.float32) for line in (temperature, top_p, min_p))
+        seeds = lines[6:].view(-1).view(torch.int64)[:sampled]
+        return SamplingInputs(temperature, top_k, top_p, min_p, seeds, positions, slots)
+
+    def _send_pages(self, step: Step) -> None:
+        group, slot, first, count = np.array(step.page_runs).T
+        run_starts = (group * self._slots + slot) * self._host_tables.shape[2] + first
+        entries = np.empty((2, len(step.pages)), np.int32)  # places in the flat table, and pages
+        entries[0] = (run_starts - count.cumsum() + count).repeat(count) + np.arange(len(step.pages))
+        entries[1] = step.pages
+        self._host_tables.reshape(-1)[entries[0]] = entries[1]
+        kernels.scatter_rows(self.page_tables.view(-1), *upload(entries, self._device).unbind())
+
+    def _admit(self, step: Step) -> None:
+        floats = self._settings.view(np.float32)
+        for slot, temperature, top_k, top_p, min_p, seed in step.admissions:
+            floats[:, slot] = temperature, 0, top_p, min_p
+            self._settings[1, slot], self._seeds[slot] = top_k, seed
+
+    def _fill_sampling(self, section: NDArray, slots: NDArray, lengths: NDArray) -> None:
+        lines, rows = section.reshape(_SAMPLING_LINES, -1), len(slots)
+        lines[:4, :rows] = self._settings.take(slots, axis=1)
+        lines[4, :rows] = lengths
+        lines[5, :rows], lines[5, rows:] = slots, -1
+        lines[6:].reshape(-1).view(np.int64)[:rows] = self._seeds.take(slots)
+
+    def _fill_forward(
+        self,
+        section: NDArray,
+        layout: ForwardInputs,
+        step: Step,
+        slots: NDArray,
+        counts: NDArray,
+        lengths: NDArray,
+    ) -> None:
+        to = ForwardInputs(*[section[part] for part in layout])
+        ends = counts.cumsum()
+        rows, tokens = len(slots), int(ends[-1])
+        to.live[0] = tokens
+        to.starts[1 : rows + 1], to.starts[rows + 1 :] = ends, tokens
+        to.lengths[:rows], to.slots[:rows] = lengths, slots
+        to.positions[:tokens] = positions = self._counting[:tokens] + (lengths - ends).repeat(counts)
+        to.picks[ends[: step.sampled] - 1] = self._counting[: step.sampled]
+        page, offset = np.divmod(positions, PAGE_SIZE)
+        pages = self._host_tables[:, slots.repeat(counts), page]
+        to.locations.reshape(self._groups, -1)[:, :tokens] = pages * PAGE_SIZE + offset
+        decoding = tokens - len(step.tokens)
+        to.sources[:decoding] = slots[:decoding]
+        if step.tokens:
+            first = self._anchor + layout.uploaded.start
+            to.sources[decoding:tokens] = self._counting[first : first + len(step.tokens)]
+            to.uploaded[: len(step.tokens)] = np.frombuffer(step.tokens, np.int32)
+
+
+@lru_cache(256)
+def _layout(tokens: int, slots: int, groups: int) -> ForwardInputs:
+    """Each forward input's slice of the buffer, counted from the anchor."""
+    rows, parts, start = min(tokens, slots), [], 0
+    for size in (1, rows + 1, rows, rows, tokens, tokens, tokens, groups * _align(tokens), tokens):
+        parts.append(slice(start, start + size))
+        start += _align(size)
+    return ForwardInputs(*parts)
+
+
+def _align(count: int) -> int:
+    """Round up to a multiple of 16 bytes."""
+    return -(-count // 4) * 4

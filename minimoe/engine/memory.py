@@ -1,0 +1,47 @@
+"""Decides how much of a GPU the KV cache gets."""
+
+import gc
+
+import torch
+
+from minimoe.engine import warmup
+from minimoe.engine.runner import Runner
+
+GIB = 2**30
+_DEFAULT_SHARE = 0.92  # of the free memory
+_GRAPH_BYTES = 4 * 2**20  # allowed for the driver's own copy of each graph
+_HEADROOM = GIB // 4  # for penalties, masks, and kernels that cuBLAS loads late
+
+
+class GpuBudget:
+    """What one engine may take of the current GPU. Make it before anything is loaded."""
+
+    def __init__(self, utilization: float | None) -> None:
+        if torch.cuda.memory_reserved():
+            gc.collect()  # an engine that is no longer referenced may still hold the card
+            torch.cuda.empty_cache()
+        self.free, total = torch.cuda.mem_get_info()
+        self.allowed = int(_DEFAULT_SHARE * self.free if utilization is None else utilization * total)
+        if self.allowed > self.free:
+            raise ValueError(
+                f"gpu_memory_utilization={utilization} asks for {self.allowed / GIB:.1f} GiB, "
+                f"and {self.free / GIB:.1f} of the card's {total / GIB:.1f} GiB are free"
+            )
+
+    def measure(self, runner: Runner, max_logprobs: int) -> int:
+        """Run the largest step, and return the bytes that the engine needs besides its cache.
+
+        The step's memory stays with torch's allocator, for the steps to come. The graphs cannot be
+        captured before the cache exists, so their pool is sized from the same work run without them.
+        """
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        warmup.run_largest_graph_step(runner)
+        graphs = (torch.cuda.memory_reserved() - before) * 5 // 4
+        graphs += _GRAPH_BYTES * (len(runner.shapes.graphed()) + len(runner.shapes.rows))
+        torch.cuda.empty_cache()
+        warmup.run_largest_step(runner, max_logprobs)
+        torch.cuda.synchronize()
+        taken = max(self.free - torch.cuda.mem_get_info()[0], runner.model.nbytes)
+        return taken + graphs + _HEADROOM

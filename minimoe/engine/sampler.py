@@ -1,0 +1,91 @@
+"""From hidden states to tokens and logprobs, on the device."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from minimoe import kernels
+from minimoe.engine.inputs import Inputs, SamplingInputs
+from minimoe.engine.outputs import TokenLogprobs
+from minimoe.engine.shapes import ladder, pad
+from minimoe.engine.step import Edits, Score
+from minimoe.engine.transfer import download, upload
+from minimoe.models.decoder import Decoder
+
+SLICE = 512  # rows of logits that exist at once: enough for the output product to be bound by arithmetic
+SLICE_SIZES = ladder(SLICE)
+
+
+class Logprobs(NamedTuple):
+    """The fields of `TokenLogprobs`, for a slice of rows."""
+
+    tokens: Tensor
+    chosen: Tensor
+    ranks: Tensor
+    top_tokens: Tensor
+    top_logprobs: Tensor
+
+    def download(self) -> "Logprobs":
+        return Logprobs(*map(download, self))
+
+
+def entries(slices: Iterable[Logprobs]) -> list[TokenLogprobs]:
+    return [TokenLogprobs(*row) for part in slices for row in zip(*(t.tolist() for t in part), strict=True)]
+
+
+class Sampler:
+    def __init__(self, model: Decoder, inputs: Inputs, slots: int) -> None:
+        self._model, self._inputs, self._device = model, inputs, model.device
+        self.hidden = torch.zeros(slots, model.hidden_size, dtype=model.dtype, device=model.device)
+
+    def sample(self, rows: int, edits: Edits | None = None) -> list[Logprobs]:
+        """Sample from the first `rows` of `hidden` into the slots' last tokens. Return wanted logprobs."""
+        inputs, reports = self._inputs.sampling(rows), []
+        for first in range(0, rows, SLICE):
+            part = slice(first, min(first + SLICE, rows))
+            if report := self._sample_slice(part, SamplingInputs(*(t[part] for t in inputs)), edits):
+                reports.append(report)
+        return reports
+
+    def score(self, hidden: Tensor, score: Score) -> list[Logprobs]:
+        reports = []
+        for first in range(0, len(score.targets), SLICE):
+            targets = np.array(score.targets[first : first + SLICE], np.int32)
+            index = np.full(pad(len(targets), SLICE_SIZES), -1, np.int32)
+            index[: len(targets)] = np.arange(len(targets)) + score.first + first
+            logits = self._model.logits(kernels.gather_rows(hidden, upload(index, self._device)))
+            reports.append(_logprobs(logits[: len(targets)], upload(targets, self._device), score.top))
+            del logits  # before the next slice's are made
+        return reports
+
+    def _sample_slice(self, part: slice, inputs: SamplingInputs, edits: Edits | None) -> Logprobs | None:
+        logits, raw = self._model.logits(self.hidden[part]), None
+        if edits:
+            if wanted := self._within(part, edits.logprob_rows):
+                raw = kernels.gather_rows(logits, wanted[0])
+            if adjusted := self._within(part, edits.rows, edits.tokens, edits.penalties, edits.offsets):
+                kernels.adjust_logits(logits, *adjusted)
+            if masked := self._within(part, edits.mask_rows, edits.masks):
+                kernels.mask_logits(logits, *masked)
+        tokens = kernels.sample(logits, *inputs[:-1])
+        kernels.scatter_rows(self._inputs.last_tokens, inputs.slots, tokens)
+        if edits and raw is not None:
+            return _logprobs(raw, kernels.gather_rows(tokens, wanted[0]), edits.top)
+        return None
+
+    def _within(self, part: slice, rows: NDArray, *columns: NDArray) -> list[Tensor]:
+        """Upload the entries whose rows lie in a slice, with the rows counted from its start."""
+        start, end = rows.searchsorted((part.start, part.stop))
+        if start == end:
+            return []
+        arrays = rows[start:end] - part.start, *(column[start:end] for column in columns)
+        return [upload(values, self._device) for values in arrays]
+
+
+def _logprobs(logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
+    chosen, ranks, top_logprobs, top_tokens = kernels.logprobs(logits, tokens, top)
+    return Logprobs(tokens, chosen, ranks, top_tokens, top_logprobs)

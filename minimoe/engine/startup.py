@@ -1,0 +1,123 @@
+"""From a model's folder and the options to a runner that is ready, with its pool and limits."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from minimoe.engine import warmup
+from minimoe.engine.limits import Limits
+from minimoe.engine.memory import GIB, GpuBudget
+from minimoe.engine.options import EngineOptions
+from minimoe.engine.pages import PagePool, Paging
+from minimoe.engine.runner import Runner
+from minimoe.engine.shapes import Shapes
+from minimoe.kernels import jit
+from minimoe.kernels.types import PAGE_SIZE
+from minimoe.models.files import read_json
+from minimoe.models.loader import load_model
+
+_log = logging.getLogger("minimoe")
+_CPU_CACHE_BYTES = 4 * GIB  # reserved, and resident only as it fills
+
+
+class Started(NamedTuple):
+    runner: Runner
+    pool: PagePool
+    limits: Limits
+
+
+def choose_device(options: EngineOptions) -> torch.device:
+    """The device that the options name, once they are known to suit it."""
+    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cpu":
+        if options.gpu_memory_utilization is not None:
+            raise ValueError("gpu_memory_utilization needs a GPU: on the CPU, use kv_cache_tokens")
+        return device
+    if (device.index or 0) >= (found := torch.cuda.device_count()):
+        raise ValueError(f'device "{device}" is not available: torch finds {found} CUDA devices')
+    if options.dtype == "float32":
+        raise ValueError('dtype "float32" runs on the CPU only: the GPU kernels compute in "bfloat16"')
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def load(folder: Path, device: torch.device, options: EngineOptions) -> tuple[Runner, Limits]:
+    """Load the model, and apply the options that do not depend on memory."""
+    dtype = None if options.dtype in (None, "auto") else getattr(torch, str(options.dtype))
+    model = load_model(folder, device, dtype)
+    length = options.max_model_len or model.max_positions
+    if length > model.max_positions:
+        raise ValueError(f"max_model_len is {length}, and the model has {model.max_positions} positions")
+    slots, budget = (64, 1024) if device.type == "cpu" else (1792, 16384)
+    budget = options.max_num_batched_tokens or max(budget, options.max_num_seqs or 0)
+    slots = min(options.max_num_seqs or slots, budget)  # a running request takes a token of every step
+    ends = tuple(token for token in _end_tokens(folder) if 0 <= token < model.vocab_size)
+    limits = Limits(model.vocab_size, length, min(Limits.max_logprobs, model.vocab_size), ends)
+    return Runner(model, Shapes(slots, budget), length), limits
+
+
+def start_on_cpu(folder: Path, options: EngineOptions) -> Started:
+    runner, limits = load(folder, torch.device("cpu"), options)
+    return _add_cache(runner, limits, options, _CPU_CACHE_BYTES)
+
+
+def start_on_gpu(folder: Path, device: torch.device, options: EngineOptions) -> Started:
+    budget = GpuBudget(options.gpu_memory_utilization)
+    try:
+        runner, limits = load(folder, device, options)
+        with jit.collecting() as kernels:
+            warmup.rehearse(runner, limits.max_logprobs)
+        jit.build(kernels, jit.target(device).arch)
+        needed, weights = budget.measure(runner, limits.max_logprobs), runner.model.nbytes
+        room = (budget.allowed if options.kv_cache_tokens is None else budget.free) - needed
+        _log.info(
+            f"GPU memory: {budget.free / GIB:.1f} GiB free; weights take {weights / GIB:.1f}, "
+            f"steps and graphs {(needed - weights) / GIB:.1f}, and {room / GIB:.1f} is left for the cache"
+        )
+        started = _add_cache(runner, limits, options, room)
+        warmup.capture_graphs(runner)
+        return started
+    except torch.OutOfMemoryError:
+        pass  # raised below, where no traceback keeps the weights alive
+    weights = load_model(folder, torch.device("meta"), None).nbytes
+    raise ValueError(
+        f"the GPU has {budget.free / GIB:.1f} GiB free, which is too little for {weights / GIB:.1f} GiB "
+        "of weights and a step: free some, lower max_num_batched_tokens, or choose a smaller model"
+    )
+
+
+def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int) -> Started:
+    """Allocate the cache that was asked for, or what `room` bytes hold, and fit the context to it."""
+    layout, length = runner.layout, limits.max_model_len
+    paging, groups = Paging(PAGE_SIZE, layout.windows, runner.shapes.budget), len(layout.windows)
+    if options.kv_cache_tokens is None:
+        pages = min(max(room, 0) // layout.page_bytes, runner.shapes.slots * groups * -(-length // PAGE_SIZE))
+    else:
+        pages = groups * -(-options.kv_cache_tokens // PAGE_SIZE)
+        if runner.device.type == "cuda" and pages * layout.page_bytes > room:
+            most = max(room, 0) // layout.page_bytes // groups * PAGE_SIZE
+            raise ValueError(f"kv_cache_tokens is {options.kv_cache_tokens}, and the GPU has room for {most}")
+    longest = paging.longest(pages, length)
+    if longest < (options.max_model_len or 1):
+        wanted = f"max_model_len is {length}, and " if options.max_model_len else ""
+        raise ValueError(
+            f"{wanted}the KV cache holds a request of at most {longest} tokens: "
+            "give it more with kv_cache_tokens or gpu_memory_utilization"
+        )
+    runner.caches = layout.allocate(pages)
+    size = pages * layout.page_bytes / GIB
+    _log.info(f"KV cache: {size:.1f} GiB, for {pages // groups * PAGE_SIZE:,} tokens in every layer")
+    if longest < length:
+        _log.info(f"Lowered the context limit from {length:,} to {longest:,} tokens, to fit the cache")
+    pool = PagePool(pages, paging, options.enable_prefix_caching)
+    return Started(runner, pool, replace(limits, max_model_len=longest))
+
+
+def _end_tokens(folder: Path) -> list[int]:
+    ends: list[int] = []
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        ids = read_json(path).get("eos_token_id") if path.exists() else None
+        ends += [] if ids is None else ids if isinstance(ids, list) else [ids]
+    return list(dict.fromkeys(ends))

@@ -1,0 +1,67 @@
+"""What passes between the scheduler and the runner: plain data that can be sent to another process."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minimoe.engine.outputs import TokenLogprobs
+
+
+class Admission(NamedTuple):
+    """A slot's sampling settings, from this step until the slot is given to another request."""
+
+    slot: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+
+
+class Score(NamedTuple):
+    """A run of prompt logprobs: the step's token `first + i` is scored on `targets[i]`."""
+
+    first: int
+    targets: list[int]
+    top: int
+
+
+@dataclass(slots=True)
+class Step:
+    """One forward pass. Each row is a run of one request's tokens.
+
+    The leading rows decode: each takes the token that was last sampled for its slot, which only the
+    device may know yet. The others take `tokens`, in order.
+    """
+
+    slots: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)  # each row's tokens in this step
+    lengths: list[int] = field(default_factory=list)  # each row's cached tokens after it
+    tokens: "array[int]" = field(default_factory=lambda: array("I"))
+    sampled: int = 0  # this many leading rows get a next token
+    admissions: list[Admission] = field(default_factory=list)
+    page_runs: list[tuple[int, int, int, int]] = field(default_factory=list)  # group, slot, first, count
+    pages: list[int] = field(default_factory=list)  # the page table's new entries, run after run
+    scores: list[Score] = field(default_factory=list)
+
+
+class Edits(NamedTuple):
+    """What a step's rows need beyond plain sampling. Rows are in ascending order."""
+
+    rows: NDArray[np.int32]  # with the next three, the entries of `adjust_logits`
+    tokens: NDArray[np.int32]
+    penalties: NDArray[np.float32]
+    offsets: NDArray[np.float32]
+    mask_rows: NDArray[np.int32]
+    masks: NDArray[np.int32]  # [mask rows, words]
+    logprob_rows: NDArray[np.int32]
+    top: int  # the most alternatives that any of those rows wants
+
+
+class Result(NamedTuple):
+    tokens: list[int]  # one for each sampled row
+    logprobs: dict[int, TokenLogprobs]  # by row
+    scores: list[list[TokenLogprobs]]  # one list for each `Score`

@@ -1,0 +1,23 @@
+"""Copies between host and device that never wait for the device.
+
+They go through torch's pinned allocator, which hands a block out again only after its copy has run.
+"""
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def staging(count: int, device: torch.device) -> Tensor:
+    """Host memory for `count` int32 values that are bound for `device`."""
+    return torch.empty(count, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+
+
+def upload(values: NDArray, device: torch.device) -> Tensor:
+    host = torch.from_numpy(values)
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A host copy, which may be read once the device has passed this point."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
