@@ -1,0 +1,44 @@
+"""An answer in the terminal. Only the answer goes to stdout."""
+
+import sys
+import time
+from contextlib import closing
+
+from minimoe.llm.prompts import Job
+from minimoe.llm.session import Session
+
+
+def show_answer(session: Session, job: Job, shown: list[str]) -> None:
+    """Print the reasoning, the answer and the speeds. The answer also goes to `shown` as it comes."""
+    start = time.perf_counter()
+    first = last = start
+    tokens, reasoning = 0, False
+    with closing(session.stream(job)) as pieces:
+        try:
+            for piece in pieces:
+                last = time.perf_counter()
+                first = first if tokens else last
+                tokens += len(piece.token_ids)
+                if piece.reasoning:
+                    _aside(piece.reasoning if reasoning else f"Reasoning: {piece.reasoning}")
+                    reasoning = True
+                if piece.text:
+                    if reasoning:
+                        _aside("\n\n")
+                        reasoning = False
+                    shown.append(piece.text)
+                    print(piece.text, end="", flush=True)
+        finally:
+            if reasoning:
+                _aside("\n")
+            print(flush=True)
+    if piece.error:
+        raise ValueError(piece.error)
+    note = f"{len(job.prompt_ids)} prompt tokens, first token in {first - start:.2f} s; {tokens} generated"
+    if tokens > 1:
+        note += f" at {(tokens - 1) / (last - first):.1f} tokens/s"
+    _aside(f"[{note}{'; cut off at the limit' if piece.finish_reason == 'length' else ''}]\n")
+
+
+def _aside(text: str) -> None:
+    print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
