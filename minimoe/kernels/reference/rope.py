@@ -8,7 +8,7 @@ from minimoe.kernels.types import PAGE_SIZE
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Rotate value i with value i + D/2 of `x` [tokens, heads, D], by `angles` [tokens, cosines and sines]."""
+    """Rotate value i with value i + D/2 of each head. `angles` holds the cosines, then the sines."""
     cos, sin = angles[:, None].chunk(2, -1)
     low, high = x.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)

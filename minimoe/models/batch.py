@@ -1,0 +1,32 @@
+"""What the engine and the decoder tell each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """One layer's cache: a tensor [pages, *page_shape], of which a query sees the last `window` tokens."""
+
+    page_shape: tuple[int, ...]
+    window: int | None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens, row after row, as int32 tensors on the device. Tokens and rows may be padded."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]; 0 for padding
+    live: Tensor  # [1]: the tokens that are not padding
+    starts: Tensor  # [rows + 1]: row r owns tokens starts[r] to starts[r + 1]
+    lengths: Tensor  # [rows]: cached tokens of the row, this step's included
+    slots: Tensor  # [rows]: the row's line of the page tables
+    prefill: bool  # False promises that no row has more than one token
+    page_tables: Sequence[Tensor]  # for each page group, [slots, pages]
+    locations: Sequence[
+        Tensor
+    ]  # for each page group, [tokens]: page * PAGE_SIZE + offset; negative for padding
+    layer_groups: Sequence[int]  # each layer's page group; a group's layers have one CacheSpec

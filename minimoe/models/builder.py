@@ -1,0 +1,191 @@
+"""The parts that families share, built from the tensor names and config keys that they share."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from minimoe.kernels.types import Gating, Router, SwiGLU
+from minimoe.models.attention import GroupedAttention, LatentAttention
+from minimoe.models.config import Config
+from minimoe.models.decoder import Decoder, Layer
+from minimoe.models.feed_forward import Dense, Experts
+from minimoe.models.files import CheckpointError
+from minimoe.models.parts import Linear, Norm
+from minimoe.models.rope import Rope, read_rope
+from minimoe.models.weights import FP8_BLOCK, Matrix, Weights
+
+_HEAD_ROWS = 64  # the output matrix is padded to a multiple of this, which aligns each row of logits
+
+LayerBuilder = Callable[[int, str], tuple[GroupedAttention | LatentAttention, Dense | Experts]]
+
+
+class Builder:
+    """What a family's `build` function works with. A `name` is a module's, such as "model.layers.0.mlp"."""
+
+    def __init__(self, config: Config, weights: Weights) -> None:
+        self.config = config
+        self.weights = weights
+        self.checkpoint = weights.checkpoint
+        self.hidden = config.size("hidden_size")
+        self._ropes: dict[int, tuple[Rope, Tensor]] = {}
+
+    def rope(self, size: int) -> tuple[Rope, Tensor]:
+        """The config's RoPE for heads of `size`, and its table, which all layers share."""
+        if size not in self._ropes:
+            rope = read_rope(self.config, size)
+            self._ropes[size] = rope, rope.table(self.checkpoint.device)
+        return self._ropes[size]
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self.weights.vector(f"{name}.weight", self.hidden), self.config.number("rms_norm_eps"))
+
+    def linear(self, modules: dict[str, int], columns: int, *, bias: bool = False) -> Linear:
+        """One product for modules that share an input, given with their rows."""
+        matrix = self.weights.projection(modules, columns)
+        return self.weights.linear(matrix, self.weights.bias(modules) if bias else None)
+
+    def attention(
+        self,
+        name: str,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
+        qk_norm: Literal["head", "projection"] | None = None,
+        clip: float | None = None,
+        sinks: bool = False,
+    ) -> GroupedAttention:
+        config, vector = self.config, self.weights.vector
+        heads = config.size("num_attention_heads")
+        kv_heads = config.size("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise config.error("num_key_value_heads", f"it must divide the {heads} attention heads")
+        size = config.size("head_dim", self.hidden // heads)
+        if size % 2:
+            raise config.error(config.pick("head_dim", "hidden_size"), "RoPE needs heads of an even size")
+        bias = config.flag("attention_bias")
+        rows = {"q": heads * size, "k": kv_heads * size, "v": kv_heads * size}
+        q_norm, k_norm = (
+            vector(f"{name}.{x}_norm.weight", size if qk_norm == "head" else rows[x]) if qk_norm else None
+            for x in "qk"
+        )
+        return GroupedAttention(
+            cos_sin=self.rope(size)[1],
+            qkv=self.linear({f"{name}.{x}_proj": rows[x] for x in "qkv"}, self.hidden, bias=bias),
+            out=self.linear({f"{name}.o_proj": self.hidden}, heads * size, bias=bias),
+            heads=heads,
+            kv_heads=kv_heads,
+            scale=size**-0.5 if scale is None else scale,
+            window=window,
+            sinks=vector(f"{name}.sinks", heads, torch.float32) if sinks else None,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            eps=config.number("rms_norm_eps"),
+            clip=clip,
+        )
+
+    def dense(self, name: str, inner: int) -> Dense:
+        gate_up, down = self._mlp(name, inner)
+        return Dense(self.weights.pack(gate_up.stack(1), None, SwiGLU()), self.weights.pack(down.stack(1)))
+
+    def router(self, name: str, count: int, gating: Gating, *, bias: bool = False) -> Router:
+        """A router over `count` experts."""
+        if gating.k > (reachable := count // gating.groups * gating.top_groups):
+            raise self.config.error("num_experts_per_tok", f"a token can reach only {reachable} experts")
+        weight = self.weights.plain({f"{name}.weight": (count, self.hidden)})
+        offsets = self.weights.vector(f"{name}.bias", count) if bias else None
+        if offsets is not None and offsets.dtype != weight.dtype:
+            weight = weight.to(offsets.dtype)
+        return Router(weight, offsets, gating, range(count + gating.shared))
+
+    def experts(
+        self,
+        name: str,
+        router: Router,
+        inner: int,
+        *,
+        modules: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        fused: tuple[str, str] | None = None,
+        shared: str | None = None,
+    ) -> Experts:
+        """SwiGLU experts, stored one by one as `modules` or in two `fused` stacks, gate rows before up rows.
+
+        The MLP named `shared` is cut into `router.gating.shared` more experts of the same size.
+        """
+        count, extra, hidden = len(router.weight), router.gating.shared, self.hidden
+        stacks = fused or (f"{name}.gate_up_proj", f"{name}.down_proj")
+        gate_up: dict[str, tuple[int, ...]] = {stacks[0]: (count, 2 * inner, hidden)}
+        down: dict[str, tuple[int, ...]] = {stacks[1]: (count, hidden, inner)}
+        if not fused and not any(map(self.checkpoint.has, stacks)):
+            gate_up = {f"{name}.{e}.{m}.weight": (inner, hidden) for e in range(count) for m in modules[:2]}
+            down = {f"{name}.{e}.{modules[2]}.weight": (hidden, inner) for e in range(count)}
+        first = self.weights.matrix(gate_up, spare_rows=extra * 2 * inner).stack(count + extra)
+        second = self.weights.matrix(down, spare_rows=extra * hidden).stack(count + extra)
+        if shared and extra:
+            self._append_shared(shared, extra, first, second)
+        return Experts(router, self.weights.pack(first, None, SwiGLU()), self.weights.pack(second))
+
+    def decoder(
+        self,
+        layer: LayerBuilder,
+        *,
+        embedding_scale: float = 1.0,
+        residual_scale: float = 1.0,
+        logits_scale: float = 1.0,
+    ) -> Decoder:
+        """Build the model. `layer(index, name)` gives a layer's attention and feed-forward."""
+        config, checkpoint = self.config, self.checkpoint
+        config.choice("hidden_act", ["silu", "swish"], "silu")
+        layers = []
+        for index in range(config.size("num_hidden_layers")):
+            name = f"model.layers.{index}"
+            attention, feed_forward = layer(index, name)
+            before, between = (
+                self.norm(f"{name}.input_layernorm"),
+                self.norm(f"{name}.post_attention_layernorm"),
+            )
+            layers.append(Layer(before, attention, between, feed_forward))
+
+        norm = self.norm("model.norm")
+        if logits_scale != 1 and not norm.weight.is_meta:  # folded in here, it costs no pass over the logits
+            norm = Norm(norm.weight.float() * logits_scale, norm.eps)
+
+        vocab = config.size("vocab_size")
+        names = "model.embed_tokens.weight", "lm_head.weight"
+        tied = config.flag("tie_word_embeddings")
+        source = checkpoint.pick(*names) if tied else names[1]
+        head = self.weights.plain({source: (vocab, self.hidden)}, spare_rows=-vocab % _HEAD_ROWS)
+        head[vocab:].zero_()
+        embedding = head if tied else self.weights.plain({names[0]: (vocab, self.hidden)})
+        checkpoint.skip(r"lm_head\.weight|.*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
+        for index in range(config.size("num_nextn_predict_layers", 0, least=0)):
+            checkpoint.skip(rf"model\.layers\.{len(layers) + index}\..*")
+        return Decoder(
+            embedding, layers, norm, head, vocab, self.weights.dtype, embedding_scale, residual_scale
+        )
+
+    def _mlp(self, name: str, inner: int) -> tuple[Matrix, Matrix]:
+        gate_up = self.weights.matrix(
+            {f"{name}.{x}_proj.weight": (inner, self.hidden) for x in ("gate", "up")}
+        )
+        return gate_up, self.weights.matrix({f"{name}.down_proj.weight": (self.hidden, inner)})
+
+    def _append_shared(self, name: str, count: int, gate_up: Matrix, down: Matrix) -> None:
+        """A wide MLP is the sum of narrow ones, each with a slice of its inner width."""
+        inner = down.values.shape[2]
+        wide_gate_up, wide_down = self._mlp(name, count * inner)
+        if (wide_down.scales is None, wide_gate_up.scales is None) != (
+            down.scales is None,
+            gate_up.scales is None,
+        ):
+            raise CheckpointError(f"{name} and the routed experts must both be FP8, or neither")
+        if down.scales is not None and count > 1 and inner % FP8_BLOCK:
+            raise CheckpointError(f"{name} cannot be cut into experts of {inner}: FP8 blocks would be split")
+        for stack, wide in zip(gate_up, wide_gate_up, strict=True):
+            if stack is not None and wide is not None:
+                halves = stack[-count:].unflatten(1, (2, -1)).transpose(0, 1)
+                halves.copy_(wide.view(halves.shape))
+        for stack, wide in zip(down, wide_down, strict=True):
+            if stack is not None and wide is not None:
+                stack[-count:].copy_(wide.unflatten(1, (count, -1)).transpose(0, 1))

@@ -1,0 +1,78 @@
+"""Typed access to config.json. Each error names the file and the key."""
+
+import json
+import math
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, TypeVar
+
+from minimoe.models.files import CheckpointError
+
+_T = TypeVar("_T")
+
+
+class Config:
+    """A JSON object in which null counts as absent. A key with no default is required."""
+
+    def __init__(self, values: dict[str, Any], path: Path, prefix: str = "") -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self._path = path
+        self._prefix = prefix
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def setdefaults(self, **defaults: Any) -> None:
+        """Give the values that a family implies where its config is silent."""
+        self._values = defaults | self._values
+
+    def pick(self, *keys: str) -> str:
+        """Of a key's spellings, the one that is present, or else the first."""
+        return next((key for key in keys if key in self), keys[0])
+
+    def error(self, key: str, problem: str) -> CheckpointError:
+        value = f"is {json.dumps(self._values[key])}" if key in self else "is missing"
+        return CheckpointError(f"{self._path}: {self._prefix}{key} {value}; {problem}")
+
+    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        return self._get(
+            key,
+            default,
+            lambda x: type(x) is int and x >= least,
+            f"it must be a whole number from {least} up",
+        )
+
+    def optional_size(self, key: str) -> int | None:
+        return self.size(key) if key in self else None
+
+    def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
+        def valid(x: Any) -> bool:
+            return type(x) in (int, float) and (0 < x < math.inf or (zero and x == 0))
+
+        return float(self._get(key, default, valid, "it must be a positive number"))
+
+    def text(self, key: str) -> str:
+        return self._get(key, None, lambda x: type(x) is str, "it must be a string")
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self._get(key, default, lambda x: type(x) is bool, "it must be true or false")
+
+    def choice(self, key: str, supported: Collection[_T], default: _T | None = None) -> _T:
+        listed = ", ".join(map(json.dumps, supported))
+        return self._get(key, default, lambda x: x in list(supported), f"supported: {listed}")
+
+    def items(self, key: str, kind: type[_T]) -> list[_T]:
+        def valid(x: Any) -> bool:
+            return type(x) is list and all(type(item) is kind for item in x)
+
+        return self._get(key, [], valid, f"it must be a list of {kind.__name__}")
+
+    def section(self, key: str) -> "Config":
+        values = self._get(key, {}, lambda x: type(x) is dict, "it must be an object")
+        return Config(values, self._path, f"{self._prefix}{key}.")
+
+    def _get(self, key: str, default: Any, valid: Callable[[Any], bool], demand: str) -> Any:
+        value = self._values.get(key, default)
+        if not valid(value):
+            raise self.error(key, demand)
+        return value

@@ -1,0 +1,35 @@
+"""Whether a model's weights fit a device, known before any of them is read."""
+
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from minimoe.models.files import CheckpointError
+
+
+def _host_bytes() -> int:
+    """What Linux could hand out, within a container's limit; elsewhere, all physical memory."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path, pattern, unit in (
+        (Path("/proc/meminfo"), r"MemAvailable: +(\d+) kB", 1024),
+        (Path("/sys/fs/cgroup/memory.max"), r"(\d+)", 1),
+    ):
+        if os.access(path, os.R_OK) and (match := re.search(pattern, path.read_text())):
+            limits.append(int(match[1]) * unit)
+    return min(limits)
+
+
+def _gpu_bytes(device: torch.device) -> int:
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def require_room(nbytes: int, device: torch.device) -> None:
+    free = _gpu_bytes(device) if device.type == "cuda" else _host_bytes()
+    if nbytes > free:
+        raise CheckpointError(
+            f"the model does not fit: its weights take {nbytes / 2**30:.2f} GiB, which is "
+            f"{(nbytes - free) / 2**30:.2f} GiB more than the {free / 2**30:.2f} GiB free on {device}"
+        )

@@ -1,0 +1,67 @@
+"""From a folder to a decoder on a device."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from minimoe.models.builder import Builder
+from minimoe.models.checkpoint import Checkpoint
+from minimoe.models.config import Config
+from minimoe.models.decoder import Decoder
+from minimoe.models.families import FAMILIES
+from minimoe.models.files import read_json
+from minimoe.models.fit import require_room
+from minimoe.models.headers import Stored, read_headers
+from minimoe.models.weights import Weights, read_quantization
+
+_META = torch.device("meta")
+
+
+def load_model(folder: str | Path, device: torch.device, dtype: torch.dtype | None = None) -> Decoder:
+    """Load a checkpoint, having checked all of it first. On "meta", build from config.json alone.
+
+    `dtype` is that of activations and the cache: bfloat16 by default, or float32 on the CPU.
+    """
+    folder, dtype = Path(folder), dtype or torch.bfloat16
+    if dtype != torch.bfloat16 and (dtype != torch.float32 or device.type == "cuda"):
+        supported = "bfloat16" if device.type == "cuda" else "bfloat16 or float32"
+        raise ValueError(
+            f"dtype must be {supported} on {device.type}, not {str(dtype).removeprefix('torch.')}"
+        )
+    if device.type == "meta":
+        return _build(folder, None, device, dtype)
+    _read_config(folder)  # an unsupported family is a better message than whatever its files lack
+    headers = read_headers(folder)
+    require_room(_build(folder, headers, _META, dtype, survey=True).nbytes, device)
+    decoder = _build(folder, headers, device, dtype)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+    return decoder
+
+
+def check_config(folder: Path) -> None:
+    """Raise `CheckpointError` if config.json describes a model that cannot run."""
+    _build(folder, None, _META, torch.bfloat16, survey=True)
+
+
+def _read_config(folder: Path) -> tuple[Config, str, str | None]:
+    config = Config(read_json(folder / "config.json"), folder / "config.json")
+    return config, config.choice("model_type", sorted(FAMILIES)), read_quantization(config)
+
+
+def _build(
+    folder: Path,
+    headers: Mapping[str, Stored] | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    survey: bool = False,
+) -> Decoder:
+    config, family, quantization = _read_config(folder)
+    with contextlib.closing(Checkpoint(folder, headers, device)) as checkpoint:
+        decoder = FAMILIES[family](Builder(config, Weights(checkpoint, dtype, quantization, survey)))
+        checkpoint.require_all_read()
+    return decoder
