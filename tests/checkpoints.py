@@ -169,6 +169,9 @@ def load_reference(folder, dtype=torch.float32, device="cpu"):
         output_loading_info=True,
     )
     assert not any(report.values()), report
+    if "swiglu_limit" in values:  # transformers 5.17 clamps at 7 whatever the config says
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = values["swiglu_limit"]
     return model.to(device).eval()
 
 

@@ -1,8 +1,11 @@
-"""Runs a decoder on one sequence, without the engine."""
+"""Runs a decoder on one sequence without the engine, and edits checkpoints."""
 
+import contextlib
 import itertools
+import json
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from minimoe.kernels.types import PAGE_SIZE
 from minimoe.models.batch import Batch
@@ -47,3 +50,28 @@ def logprobs(decoder, ids=IDS, cuts=(), padding=0):
 
 def load(folder, dtype=torch.float32, device="cpu"):
     return load_model(folder, torch.device(device), dtype)
+
+
+def edit_config(folder, **changes):
+    """Replace keys of config.json. None removes one."""
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
+
+
+@contextlib.contextmanager
+def edit_tensors(folder):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    yield tensors
+    save_file(tensors, folder / "model.safetensors")
+
+
+def shard(folder, count=3):
+    """Deal the one file's tensors out to shards with an index, and return the shards' paths."""
+    tensors = load_file(folder / "model.safetensors")
+    files = [f"model-{i + 1:05d}-of-{count:05d}.safetensors" for i in range(count)]
+    weight_map = dict(zip(tensors, itertools.cycle(files)))
+    for file in files:
+        save_file({name: t for name, t in tensors.items() if weight_map[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "model.safetensors").unlink()
+    return [folder / file for file in files]
