@@ -89,6 +89,7 @@ class AttentionPlan:
     heads: int
     kv_heads: int
     tokens: int
+    latent: bool = False
     decode_work: Tensor | None = None  # work lists for the GPU's blocks
     prefill_work: Tensor | None = None
     arrivals: Tensor | None = None

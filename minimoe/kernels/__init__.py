@@ -1,0 +1,50 @@
+"""Operators on torch tensors: CUDA kernels on the GPU, their plain-torch twins on the CPU."""
+
+from minimoe.kernels.attention import attention, plan_attention
+from minimoe.kernels.copy import copy
+from minimoe.kernels.grouped import grouped_linear
+from minimoe.kernels.linear import linear
+from minimoe.kernels.norm import add_rms_norm, rms_norm, unpermute, unpermute_add_rms_norm
+from minimoe.kernels.nvrtc import KernelError
+from minimoe.kernels.pack import pack_weights
+from minimoe.kernels.reorder import fold, gather_rows, last_tokens, scatter_rows, unfold
+from minimoe.kernels.rope import rope_and_store, rope_and_store_latent
+from minimoe.kernels.routing import add_norm_route, order_rows, permute, route
+from minimoe.kernels.sampling import adjust_logits, logprobs, mask_logits, sample
+from minimoe.kernels.types import PAGE_SIZE, AttentionPlan, Gating, PackedWeights, Router, RowOrder, SwiGLU
+
+__all__ = [
+    "PAGE_SIZE",
+    "AttentionPlan",
+    "Gating",
+    "KernelError",
+    "PackedWeights",
+    "Router",
+    "RowOrder",
+    "SwiGLU",
+    "add_norm_route",
+    "add_rms_norm",
+    "adjust_logits",
+    "attention",
+    "copy",
+    "fold",
+    "gather_rows",
+    "grouped_linear",
+    "last_tokens",
+    "linear",
+    "logprobs",
+    "mask_logits",
+    "order_rows",
+    "pack_weights",
+    "permute",
+    "plan_attention",
+    "rms_norm",
+    "rope_and_store",
+    "rope_and_store_latent",
+    "route",
+    "sample",
+    "scatter_rows",
+    "unfold",
+    "unpermute",
+    "unpermute_add_rms_norm",
+]

@@ -1,0 +1,155 @@
+// Paged causal attention for rows of several tokens.
+//
+// A work item is one KV head and a tile of queries; the rows of its products are (query, head of the group)
+// pairs, 64 for each consumer warpgroup. Blocks are persistent. A producer warpgroup gathers pages into a
+// ring. While one consumer is in its softmax, the others keep the tensor cores busy. Those bound it, and
+// with heads of 64 the exponentials do as well.
+#include "include/attention.cuh"
+
+namespace minimoe {
+
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCount, bool Overlap>
+struct PrefillAttention {
+  using Stages = Ring<StageCount>;
+  static constexpr int kGroup = Heads / KvHeads, kPages = Keys / kPageSize, kTileBytes = Keys * Dim * 2;
+
+  __device__ static Tile<Keys> keys(int stage) { return {aligned_shared() + 2 * stage * kTileBytes}; }
+  __device__ static Tile<Keys> values(int stage) { return {keys(stage).base + kTileBytes}; }
+
+  // Calls f(work, KV head) for this block's items. They are dealt back and forth, as their cost falls.
+  template <class F>
+  __device__ __forceinline__ static void each_item(const AttentionArguments& a, F f) {
+    for (int round = 0;; ++round) {
+      const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+      if (index / KvHeads >= a.items) return;
+      const Work work = a.work[index / KvHeads];
+      if (work.queries == 0) return;
+      f(work, index % KvHeads);
+    }
+  }
+
+  // The 128 threads cover one panel of one page at a time.
+  __device__ static void produce(Stages ring, const AttentionArguments& a) {
+    const int line = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
+    each_item(a, [&](const Work& work, int kv_head) {
+      const bf16* own = a.cache + (kv_head * kPageSize + line) * Dim + column;
+#pragma unroll 1
+      for (int first = work.first_page; first < work.end_page; first += kPages, ring.advance()) {
+        const uint32_t page_ids = a.page_table[work.slot][min(first + lane_id() % 8, work.end_page - 1)];
+        const int filled = work.position + work.queries - first * kPageSize - line;
+        ring.acquire();
+#pragma unroll
+        for (int i = 0; i < kPages; ++i) {
+          constexpr uint32_t kHalfPage = KvHeads * kPageSize * Dim;
+          const bf16* from = own + uint64_t(__shfl_sync(kAllLanes, page_ids, i)) * (2 * kHalfPage);
+#pragma unroll
+          for (int panel = 0; panel < Dim; panel += 64) {
+            const uint32_t to = keys(ring.stage).at(line, column) + i * kPageSize * 128 + panel * Keys * 2;
+            copy_async(to, from + panel, i * kPageSize < filled);  // zeros: a zero weight would not cancel a NaN
+            copy_async(to + kTileBytes, from + kHalfPage + panel, i * kPageSize < filled);
+          }
+        }
+        ring.publish();
+      }
+    });
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+  __device__ __forceinline__ static void consume(Stages ring, const AttentionArguments& a) {
+    const int first_row = warp_id() * 16 + lane_id() / 4;
+    each_item(a, [&](const Work& work, int kv_head) {
+      const auto head_of = [&](int row) { return kv_head * kGroup + (first_row + 8 * row) % kGroup; };
+      const auto query_of = [&](int row) { return (first_row + 8 * row) / kGroup; };
+      const auto offset_of = [&](int row) {
+        return (int64_t(work.token + min(query_of(row), work.queries - 1)) * Heads + head_of(row)) * Dim;
+      };
+      uint4 q[Dim / 16], weights[kPages];
+#pragma unroll
+      for (int i = 0; i < Dim / 16; ++i) q[i] = query_operand(a.q + offset_of(0), a.q + offset_of(1), 16 * i);
+
+      Softmax softmax;
+      float sums[Dim / 2] = {}, scores[Keys / 2], decay[2];
+      const auto weigh = [&](int first_key) {
+        const bool all_seen = first_key + Keys - 1 <= work.position && work.position + work.queries - first_key <= a.window;
+        if (!all_seen) Softmax::mask(scores, first_key, {work.position + query_of(0), work.position + query_of(1)}, a.window);
+        softmax.weigh(scores, a.scale, decay);
+      };
+      const auto round_weights = [&] {
+#pragma unroll
+        for (int i = 0; i < kPages; ++i) weights[i] = as_operand(scores + 8 * i);
+      };
+      const int begin = __shfl_sync(kAllLanes, work.first_page, 0) * kPageSize, end = __shfl_sync(kAllLanes, work.end_page, 0) * kPageSize;
+
+      if constexpr (Overlap) {
+        // One tile's values are summed during the next tile's softmax.
+        ring.wait();
+        start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
+        finish_mma<Keys>(scores);
+        weigh(begin);
+        round_weights();
+#pragma unroll 1
+        for (int first_key = begin + Keys; first_key < end; first_key += Keys) {
+          const Stages last = ring;
+          ring.advance();
+          ring.wait();
+          start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
+          start_mma<Dim, true>(sums, weights, values(last.stage));
+          finish_mma<Keys, 1>(scores);
+          weigh(first_key);
+          finish_mma<Dim>(sums);
+          last.release();
+          Softmax::fade(sums, decay);
+          round_weights();
+        }
+        start_mma<Dim, true>(sums, weights, values(ring.stage));
+        finish_mma<Dim>(sums);
+        ring.release();
+        ring.advance();
+      } else {
+#pragma unroll 1
+        for (int first_key = begin; first_key < end; first_key += Keys, ring.advance()) {
+          ring.wait();
+          start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
+          finish_mma<Keys>(scores);
+          weigh(first_key);
+          Softmax::fade(sums, decay);
+          round_weights();
+          start_mma<Dim, true>(sums, weights, values(ring.stage));
+          finish_mma<Dim>(sums);
+          ring.release();
+        }
+      }
+
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float sink = fast_exp2(sink_of(a, head_of(row)) - softmax.largest[row]);
+        const float inverse = __fdividef(1.0f, warp_sum<4>(softmax.total[row]) + sink);
+        if (query_of(row) >= work.queries) continue;
+        uint32_t* to = reinterpret_cast<uint32_t*>(a.out + offset_of(row)) + lane_id() % 4;
+#pragma unroll
+        for (int i = 0; i < Dim / 8; ++i) to[4 * i] = pack_pair(sums[4 * i + 2 * row] * inverse, sums[4 * i + 2 * row + 1] * inverse);
+      }
+    });
+  }
+};
+
+// Shared memory: Stages * 4 * Keys * Dim + 1,024 bytes.
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages, bool Overlap>
+__global__ __launch_bounds__(128 * Consumers + 128, 1) void prefill_attention(const __grid_constant__ AttentionArguments a) {
+  using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages, Overlap>;
+  __shared__ typename Ring<Stages>::Barriers barriers;
+  if (threadIdx.x == 0) barriers.init(128, 4 * Consumers);
+  __syncthreads();
+  wait_for_inputs();
+  start_next_kernel();
+  if (warp_id() >= 4 * Consumers) {
+    set_registers<Consumers == 3 ? 32 : 40>();
+    Attention::produce(Ring<Stages>(barriers), a);
+  } else {
+    set_registers<Consumers == 3 ? 160 : 232>();
+    Attention::consume(Ring<Stages>(barriers), a);
+  }
+}
+
+}  // namespace minimoe

@@ -1,0 +1,133 @@
+// What the attention kernels share: work items, the online softmax, and the merging of a row's parts.
+#pragma once
+
+#include "mma.cuh"
+
+namespace minimoe {
+
+// Some neighbouring queries of one row, against a range of its pages. A list ends at `queries` = 0.
+struct alignas(16) Work {
+  int token, queries, position;  // the first query's place in the step, their number, its place in the row
+  int slot, first_page, end_page;
+  int first_part, parts;  // a long decode row is cut into neighbouring items
+};
+
+struct AttentionArguments {
+  const bf16* q;  // [tokens, heads, dim]
+  const bf16* cache;
+  Rows<const int> page_table;
+  const Work* work;
+  const float* sinks;  // [heads], or null
+  bf16* out;           // [tokens, heads, value dim]
+  float* partials;     // [items, heads, value dim + 4]: a part's sums, then its maximum and its total
+  int* arrivals;       // [items, gridDim.y]
+  int items, window;
+  float scale;  // with log2(e) in it
+  int prefetch;
+};
+
+// Stands for "no key yet". It is finite, so that a difference of two maxima is never NaN.
+constexpr float kNoScore = -1e30f;
+
+// The running maximum and total of the two operand rows (g and g + 8) that a lane has a share of.
+struct Softmax {
+  float largest[2] = {kNoScore, kNoScore}, total[2] = {};  // in units of log2; a lane's own columns only
+
+  // Hides each key outside (position - window, position]. The scores start at key `first_key`.
+  template <int Count>
+  __device__ static void mask(float (&scores)[Count], int first_key, const int (&position)[2], int window) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const int behind = position[i / 2 % 2] - first_key - lane_id() % 4 * 2 - (i / 4 * 8 + i % 2);
+      if (unsigned(behind) >= unsigned(window)) scores[i] = -kInfinity;
+    }
+  }
+
+  // Turns scores into weights, and gives what the sums so far must be multiplied by.
+  template <int Count>
+  __device__ __forceinline__ void weigh(float (&scores)[Count], float scale, float (&decay)[2]) {
+    float peak[2] = {scores[0], scores[2]};
+#pragma unroll
+    for (int i = 0; i < Count; ++i) peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], scores[i]);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float now = fmaxf(largest[row], warp_max<4>(peak[row]) * scale);
+      decay[row] = fast_exp2(largest[row] - now);
+      largest[row] = now, total[row] *= decay[row];
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      scores[i] = fast_exp2(scores[i] * scale - largest[i / 2 % 2]);
+      total[i / 2 % 2] += scores[i];
+    }
+  }
+
+  template <int Count>
+  __device__ __forceinline__ static void fade(float (&sums)[Count], const float (&decay)[2]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) sums[i] *= decay[i / 2 % 2];
+  }
+};
+
+// A sink is one more logit with no value.
+__device__ inline float sink_of(const AttentionArguments& a, int head) {
+  return a.sinks ? a.sinks[head] * kLog2E : -kInfinity;
+}
+
+// Four columns of one head's output, over some of its keys.
+struct Partial {
+  float4 sums = {};
+  float largest = kNoScore, total = 0;
+
+  __device__ void add(const float4& other, float other_largest, float other_total) {
+    const float now = fmaxf(largest, other_largest), mine = fast_exp2(largest - now), theirs = fast_exp2(other_largest - now);
+    sums = {sums.x * mine + other.x * theirs, sums.y * mine + other.y * theirs, sums.z * mine + other.z * theirs,
+            sums.w * mine + other.w * theirs};
+    largest = now, total = total * mine + other_total * theirs;
+  }
+
+  __device__ void finish(bf16* to, float sink) const {
+    const float inverse = __fdividef(1.0f, total + fast_exp2(sink - largest));
+    *reinterpret_cast<uint2*>(to) = {pack_pair(sums.x * inverse, sums.y * inverse), pack_pair(sums.z * inverse, sums.w * inverse)};
+  }
+};
+
+template <int Heads, int Dim>
+__device__ float* partial_at(const AttentionArguments& a, int item, int head) {
+  return a.partials + (int64_t(item) * Heads + head) * (Dim + 4);
+}
+
+// After a block has written its part of a row's `count` heads: the last block adds the parts up, in order.
+template <int Heads, int Dim>
+__device__ void merge_parts(const AttentionArguments& a, const Work& work, int first_head, int count) {
+  constexpr int kBatch = 12;  // parts in flight
+  if (!last_to_arrive(a.arrivals + work.first_part * gridDim.y + blockIdx.y, work.parts)) return;
+  for (int i = threadIdx.x; i < count * Dim / 4; i += blockDim.x) {
+    const int head = first_head + i / (Dim / 4), column = i % (Dim / 4) * 4;
+    const float sink = sink_of(a, head);
+    Partial merged;
+    for (int first = 0; first < work.parts; first += kBatch) {
+      float4 sums[kBatch];
+      float2 state[kBatch];
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        const float* from = partial_at<Heads, Dim>(a, work.first_part + min(first + j, work.parts - 1), head);
+        sums[j] = __ldcg(reinterpret_cast<const float4*>(from + column));
+        state[j] = __ldcg(reinterpret_cast<const float2*>(from + Dim));
+      }
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) merged.add(sums[j], first + j < work.parts ? state[j].x : -kInfinity, state[j].y);
+    }
+    merged.finish(a.out + (int64_t(work.token) * Heads + head) * Dim + column, sink);
+  }
+}
+
+// The A operand of 16 columns of two query rows (g and g + 8); a null row is zero.
+__device__ inline uint4 query_operand(const bf16* upper, const bf16* lower, int column) {
+  const auto pair = [&](const bf16* row, int offset) {
+    return row ? __ldcg(reinterpret_cast<const uint32_t*>(row + column + offset) + lane_id() % 4) : 0u;
+  };
+  return {pair(upper, 0), pair(lower, 0), pair(upper, 8), pair(lower, 8)};
+}
+
+}  // namespace minimoe

@@ -1,0 +1,94 @@
+// Sorting tokens' choices by expert.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+
+#include "common.cuh"
+
+namespace minimoe {
+
+constexpr int kOrderChunk = 1024;  // choices that one block sorts
+
+struct RowOrder {
+  int *offsets, *source, *rows;
+};
+
+// A stable counting sort of chunk `chunk` of the `count` choices, `k` a token, over experts `first` to
+// `first + Experts`. With several chunks, `histograms` holds each one's counts. Chunk 0 writes the offsets.
+template <int Experts, int Threads>
+__device__ void order_chunk(const int* experts, int count, int k, int first, int chunk, const int* histograms,
+                            RowOrder order) {
+  constexpr int kRounds = kOrderChunk / Threads, kEach = ceil_div(Experts, Threads);
+  using Scan = cub::BlockScan<int, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage scan;
+  __shared__ uint16_t before[kOrderChunk / 32][Experts];  // the expert's choices in earlier runs of 32
+  __shared__ int start[Experts], elsewhere[2][Experts];   // ...in all chunks, and in earlier ones
+  const int begin = chunk * kOrderChunk, runs = ceil_div(min(count - begin, kOrderChunk), 32);
+
+  int own[kRounds], rank[kRounds];
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int at = begin + round * Threads + threadIdx.x;
+    own[round] = at < count ? __ldcg(experts + at) - first : -1;
+  }
+  for (int i = threadIdx.x; i < runs * Experts; i += Threads) before[0][i] = 0;
+  for (int e = threadIdx.x; e < Experts; e += Threads) elsewhere[0][e] = elsewhere[1][e] = 0;
+  __syncthreads();
+
+  if (histograms) {
+    constexpr int kTeams = Threads >= Experts ? Threads / Experts : 1;
+    for (int i = threadIdx.x; i < kTeams * Experts; i += Threads) {
+      int all = 0, earlier = 0;
+#pragma unroll 8
+      for (int other = i / Experts; other * kOrderChunk < count; other += kTeams) {
+        const int found = histograms[other * Experts + i % Experts];
+        all += found, earlier += other < chunk ? found : 0;
+      }
+      atomicAdd(&elsewhere[0][i % Experts], all), atomicAdd(&elsewhere[1][i % Experts], earlier);
+    }
+  }
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int run = (round * Threads + threadIdx.x) / 32;
+    if (run >= runs) break;
+    if (unsigned(own[round]) >= Experts) own[round] = -1;
+    const uint32_t peers = __match_any_sync(kAllLanes, own[round]);
+    rank[round] = __popc(peers & ((1u << lane_id()) - 1));
+    if (own[round] >= 0 && rank[round] == 0) before[run][own[round]] = __popc(peers);
+  }
+  __syncthreads();
+
+  int totals[kEach] = {}, offsets[kEach], rows;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int e = threadIdx.x * kEach + i;
+    if (e >= Experts) break;
+#pragma unroll 4
+    for (int run = 0; run < runs; ++run) {
+      const int found = before[run][e];
+      before[run][e] = totals[i], totals[i] += found;
+    }
+    if (histograms) totals[i] = elsewhere[0][e];
+  }
+  Scan(scan).ExclusiveSum(totals, offsets, rows);
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int e = threadIdx.x * kEach + i;
+    if (e >= Experts) break;
+    start[e] = offsets[i] + elsewhere[1][e];
+    if (chunk == 0) order.offsets[e] = offsets[i];
+  }
+  if (chunk == 0 && threadIdx.x == 0) order.offsets[Experts] = rows;
+  __syncthreads();
+
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int local = round * Threads + threadIdx.x, e = own[round];
+    if (begin + local >= count) break;
+    const int row = e < 0 ? -1 : start[e] + before[local / 32][e] + rank[round];
+    order.rows[begin + local] = row;
+    if (row >= 0) order.source[row] = (begin + local) / k;
+  }
+}
+
+}  // namespace minimoe

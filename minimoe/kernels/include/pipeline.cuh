@@ -1,0 +1,152 @@
+// Asynchronous copies into shared memory, and the ring of stages that producers hand to consumers.
+#pragma once
+
+#include "common.cuh"
+
+namespace minimoe {
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The block's dynamic shared memory, from a 1,024-byte boundary: launch with that much to spare.
+__device__ inline uint32_t aligned_shared() {
+  extern __shared__ uint4 dynamic_shared[];
+  return (shared_address(dynamic_shared) + 1023) & ~1023u;
+}
+
+__device__ inline uint4 load_shared16(uint32_t at) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(at));
+  return v;
+}
+
+__device__ inline uint32_t load_shared4(uint32_t at) {
+  uint32_t v;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(at));
+  return v;
+}
+
+// An L2 policy. Weights that are read once leave first, and so do not push out what is read again.
+__device__ inline uint64_t l2_policy(bool read_once) {
+  uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Copies 16 bytes, or writes zeros and reads nothing if not `valid`.
+__device__ inline void copy_async(uint32_t to, const void* from, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+}
+
+__device__ inline void copy_async(uint32_t to, const void* from, bool valid, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `Pending` of this thread's committed groups are in flight.
+template <int Pending>
+__device__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// A barrier for `threads` threads of the block; id 0 is __syncthreads'.
+__device__ inline void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Moves registers from the producer warpgroup to the consumers, on Hopper.
+template <int Registers>
+__device__ void set_registers() {
+#if MINIMOE_HOPPER
+  if constexpr (Registers <= 64) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+  }
+#endif
+}
+
+// A thread's place in a ring of stages. Each stage has a "full" and an "empty" barrier. A producer
+// calls acquire, copies, publish, advance; a consumer calls wait, reads, release, advance.
+template <int Stages>
+struct Ring {
+  struct Barriers {
+    uint64_t full[Stages], empty[Stages];
+
+    // By one thread, before a __syncthreads. Each producer thread and each consumer warp arrives once a stage.
+    __device__ void init(int producers, int consumer_warps) {
+      for (int i = 0; i < Stages; ++i) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(full + i)), "r"(producers));
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(empty + i)), "r"(consumer_warps));
+      }
+#if MINIMOE_HOPPER
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    }
+  };
+
+  uint32_t barriers;
+  int stage = 0;
+  uint32_t lap = 0;
+
+  __device__ explicit Ring(Barriers& shared) : barriers(shared_address(&shared)) {}
+
+  __device__ uint32_t full() const { return barriers + 8 * stage; }
+  __device__ uint32_t empty() const { return barriers + 8 * (Stages + stage); }
+
+  __device__ void advance() {
+    if (++stage == Stages) stage = 0, lap ^= 1;
+  }
+
+  __device__ void acquire() const { wait_for_phase(empty(), lap ^ 1); }
+
+  // Arrives once this thread's copies so far have landed.
+  __device__ void publish() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full()) : "memory");
+  }
+
+  __device__ void wait() const {
+    wait_for_phase(full(), lap);
+#if MINIMOE_HOPPER && !defined(NO_FENCE)
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma reads what cp.async wrote
+#endif
+  }
+
+  __device__ void release() const {
+    __syncwarp();
+    if (lane_id() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty()) : "memory");
+  }
+
+#if MINIMOE_HOPPER
+  // One thread has the copy engine add `bytes` to this stage. It must do so before its `publish`.
+  __device__ void copy_bulk(uint32_t to, const void* from, int bytes, uint64_t policy) const {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(to), "l"(from), "r"(bytes), "r"(full()), "l"(policy)
+        : "memory");
+  }
+#endif
+
+ private:
+  __device__ static void wait_for_phase(uint32_t barrier, uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done; AGAIN:\n"
+#if MINIMOE_HOPPER
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+#else
+        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+#endif
+        "@!done bra AGAIN; }" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+}  // namespace minimoe

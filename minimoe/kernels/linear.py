@@ -1,0 +1,64 @@
+"""The dense product: our kernel for few tokens, and cuBLAS for more."""
+
+import torch
+from torch import Tensor
+
+from minimoe.kernels import jit, reference
+from minimoe.kernels.checks import activation_types, check, require
+from minimoe.kernels.grouped import grouped_linear
+from minimoe.kernels.types import PackedWeights
+
+_FEW_TOKENS = 16
+_RING_BYTES = 96 * 1024  # leaves room for the kernel before to share the processor
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | PackedWeights,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    prefetch: bool = False,
+) -> Tensor:
+    """`x @ weight.T + bias` on bf16, with float32 sums. `out_dtype` may ask for those unrounded.
+
+    `weight` is `[outputs, columns]`, or one packed matrix with its bias inside. `prefetch` promises
+    that the kernel launched just before did not write the weight, which may then be read while it runs.
+    """
+    if isinstance(weight, PackedWeights):
+        require(weight.shape[0] == 1, f"weight must hold one matrix, not {weight.shape[0]}")
+        require(bias is None, "bias must be packed with a packed weight")
+        require(out_dtype in (None, x.dtype), f"out_dtype must be {x.dtype} with a packed weight")
+        return grouped_linear(x, weight, prefetch=prefetch)
+    types = activation_types(x)
+    check("x", x, types, (None, None), x.device, strided=True, aligned=True)
+    check("weight", weight, types, (None, x.shape[1]), x.device, strided=True, aligned=True)
+    check("bias", bias, types, (len(weight),), x.device)
+    require(
+        out_dtype in (None, x.dtype, torch.float32),
+        f"out_dtype must be {x.dtype} or float32, not {out_dtype}",
+    )
+    if x.is_cpu:
+        return reference.linear(x, weight, bias, out_dtype=out_dtype)
+
+    (tokens, columns), outputs, dtype = x.shape, len(weight), out_dtype or x.dtype
+    if x.is_meta and tokens > _FEW_TOKENS:
+        return x.new_empty(tokens, outputs, dtype=dtype)
+    if tokens > _FEW_TOKENS or columns == 0:
+        if dtype == x.dtype:
+            return torch.nn.functional.linear(x, weight, bias)
+        product = torch.mm(x, weight.T, out_dtype=dtype)
+        return product if bias is None else product.add_(bias)
+
+    y = x.new_empty(tokens, outputs, dtype=dtype)
+    card = jit.target(x.device)
+    pieces = -(-columns // (16 * 32))  # of a row, for each thread, if there are 16 warps
+    warps = max(4, -(-columns // (pieces * 32)))
+    depth = min(_RING_BYTES, card.shared_bytes - 17 * 1024) // (warps * 512)
+    name = f"linear<{jit.ctype(dtype)}, {columns}, {1 if tokens <= 8 else 2}, {warps}, {depth}>"
+    grid = min(card.processors, -(-outputs // 8)) if tokens else 0
+    arguments = (jit.rows(x), jit.rows(weight), bias, jit.rows(y), tokens, outputs, prefetch)
+    jit.launch(
+        jit.Kernel("linear.cu", name), x.device, grid, warps * 32, *arguments, shared=depth * warps * 512
+    )
+    return y
