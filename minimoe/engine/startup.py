@@ -1,6 +1,7 @@
 """From a model's folder and the options to a runner that is ready, with its pool and limits."""
 
 import logging
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -64,12 +65,14 @@ def start_on_cpu(folder: Path, options: EngineOptions) -> Started:
 
 
 def start_on_gpu(folder: Path, device: torch.device, options: EngineOptions) -> Started:
-    budget = GpuBudget(options.gpu_memory_utilization)
+    start, budget = time.perf_counter(), GpuBudget(options.gpu_memory_utilization)
     try:
         runner, limits = load(folder, device, options)
+        loaded = time.perf_counter()
         with jit.collecting() as kernels:
             warmup.rehearse(runner, limits.max_logprobs)
         jit.build(kernels, jit.target(device).arch)
+        built = time.perf_counter()
         needed, weights = budget.measure(runner, limits.max_logprobs), runner.model.nbytes
         room = (budget.allowed if options.kv_cache_tokens is None else budget.free) - needed
         _log.info(
@@ -78,14 +81,16 @@ def start_on_gpu(folder: Path, device: torch.device, options: EngineOptions) -> 
         )
         started = _add_cache(runner, limits, options, room)
         warmup.capture_graphs(runner)
-        return started
-    except torch.OutOfMemoryError:
-        pass  # raised below, where no traceback keeps the weights alive
-    weights = load_model(folder, torch.device("meta"), None).nbytes
-    raise ValueError(
-        f"the GPU has {budget.free / GIB:.1f} GiB free, which is too little for {weights / GIB:.1f} GiB "
-        "of weights and a step: free some, lower max_num_batched_tokens, or choose a smaller model"
+    except torch.OutOfMemoryError as error:
+        raise ValueError(
+            f"the GPU's {budget.free / GIB:.1f} GiB of free memory cannot hold the weights and the largest "
+            "step: free some, or lower max_num_batched_tokens and max_num_seqs"
+        ) from error
+    _log.info(
+        f"Start-up: {loaded - start:.1f} s for weights, {built - loaded:.1f} s for {len(kernels)} kernels, "
+        f"{time.perf_counter() - built:.1f} s for {len(runner.graphs)} graphs"
     )
+    return started
 
 
 def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int) -> Started:
@@ -108,7 +113,7 @@ def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int
         )
     runner.caches = layout.allocate(pages)
     size = pages * layout.page_bytes / GIB
-    _log.info(f"KV cache: {size:.1f} GiB, for {pages // groups * PAGE_SIZE:,} tokens in every layer")
+    _log.info(f"KV cache: {size:.2f} GiB, for {pages // groups * PAGE_SIZE:,} tokens in every layer")
     if longest < length:
         _log.info(f"Lowered the context limit from {length:,} to {longest:,} tokens, to fit the cache")
     pool = PagePool(pages, paging, options.enable_prefix_caching)

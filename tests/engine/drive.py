@@ -1,0 +1,41 @@
+"""Runs requests through an `Engine` and gathers their outputs."""
+
+from dataclasses import dataclass, field
+
+from minimoe.engine.engine import Engine
+from minimoe.engine.options import EngineOptions
+
+
+@dataclass
+class Answer:
+    prompt: list
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    finish_reason: str | None = None
+    cached: int = 0
+
+
+def start(folder, *, device="cpu", **options):
+    """An engine that overlaps its steps on any device, and whose unwritten cache would poison a result."""
+    engine = Engine(str(folder), EngineOptions(device=device, **options))
+    engine._loop.overlap = True
+    for cache in engine._loop.runner.caches:
+        cache.fill_(float("nan"))
+    return engine
+
+
+def run(engine, requests, *, staggered=False, **extras):
+    """Answer (prompt, params) pairs, which arrive together or one before each step."""
+    answers, arrivals = [Answer(prompt) for prompt, _ in requests], list(enumerate(requests))
+    while arrivals or engine.busy:
+        for _ in range(min(len(arrivals), 1) if staggered else len(arrivals)):
+            number, (prompt, params) = arrivals.pop(0)
+            engine.add(number, prompt, params, **extras)
+        for output in engine.step():
+            answer = answers[output.request_id]
+            answer.tokens += output.token_ids
+            answer.logprobs += output.logprobs or []
+            answer.prompt_logprobs = answer.prompt_logprobs or output.prompt_logprobs
+            answer.finish_reason, answer.cached = output.finish_reason, output.num_cached_tokens
+    return answers

@@ -1,0 +1,89 @@
+"""What only a GPU has: graphs, kernels that are compiled ahead, and a memory budget."""
+
+import gc
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from minimoe.engine.params import SamplingParams
+from minimoe.kernels import jit
+from tests.checkpoints import write_checkpoint
+from tests.engine.drive import run, start
+
+pytestmark = pytest.mark.gpu
+
+SMALL = {"device": "cuda", "max_num_seqs": 8, "max_num_batched_tokens": 64}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), "gpt_oss", gpu=True)
+
+
+def requests(count, longest, **params):
+    draw = random.Random(count)
+    prompts = [draw.choices(range(500), k=draw.randint(1, longest)) for _ in range(count)]
+    return [
+        (p, SamplingParams(max_tokens=draw.randint(1, 20), seed=i, **params)) for i, p in enumerate(prompts)
+    ]
+
+
+def test_graphs_give_what_direct_launches_give(folder):
+    engine = start(
+        folder, device="cuda", max_num_seqs=600, kv_cache_tokens=65536, enable_prefix_caching=False
+    )
+    batch = requests(700, 40, top_p=0.9)
+    batch[::3] = [(prompt, replace(params, temperature=0.0)) for prompt, params in batch[::3]]
+    graphed = run(engine, batch) + run(engine, batch[:30], staggered=True)
+    engine._loop.runner.graphs = {}
+    assert run(engine, batch) + run(engine, batch[:30], staggered=True) == graphed
+
+
+class EvenTokens:
+    finished = False
+
+    def fill_mask(self, out):
+        out[:] = 0x55555555
+        return True
+
+    def advance(self, token):
+        assert token % 2 == 0
+
+
+def test_requests_launch_only_kernels_that_were_built_at_the_start(folder, monkeypatch):
+    built, launched = set(), set()
+    build, launch = jit.build, jit.launch
+    monkeypatch.setattr(jit, "build", lambda kernels, arch: (built.update(kernels), build(kernels, arch)))
+    engine = start(folder, device="cuda", max_num_seqs=600, kv_cache_tokens=65536)
+    monkeypatch.setattr(jit, "launch", lambda k, *args, **more: (launched.add(k), launch(k, *args, **more)))
+    for count, longest, top in (1, 3000, 0), (3, 10, 3), (11, 900, 20), (90, 40, 128), (700, 40, 1):
+        batch = requests(count, longest, logprobs=top, prompt_logprobs=top, repetition_penalty=1.2, top_k=9)
+        answers = run(engine, batch, constraint=EvenTokens())
+        assert all(answer.finish_reason == "length" for answer in answers)
+    assert launched and not launched - built
+
+
+def free_bytes():
+    torch.cuda.synchronize()
+    return torch.cuda.mem_get_info()[0]
+
+
+def test_an_engine_keeps_to_its_share_and_gives_it_back(folder):
+    start(folder, kv_cache_tokens=64, **SMALL).close()  # loads what the process then keeps
+    gc.collect()
+    torch.cuda.empty_cache()
+    before, share = free_bytes(), 2**31
+    for free in (lambda engines: engines[0].close(), list.clear):
+        engines = [start(folder, device="cuda", gpu_memory_utilization=share / torch.cuda.mem_get_info()[1])]
+        run(engines[0], requests(40, 1000, logprobs=5))
+        assert share / 2 < before - free_bytes() <= share
+        free(engines)
+        assert before - free_bytes() < share / 8
+
+
+@pytest.mark.parametrize("option", [{"kv_cache_tokens": 10**10}, {"gpu_memory_utilization": 1.0}])
+def test_more_memory_than_there_is_is_refused(folder, option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        start(folder, **SMALL, **option)
