@@ -1,0 +1,70 @@
+"""Time the host's share of a step: the scheduler and the making of inputs, with no model and no GPU.
+
+python benchmarks/host_step.py
+
+The cache is paged as gpt-oss's is. Launches, and the work of `LLM` or the server, come on top.
+"""
+
+import gc
+import json
+import random
+import time
+from collections.abc import Callable
+
+import torch
+
+from minimoe.engine.inputs import Inputs
+from minimoe.engine.limits import Limits
+from minimoe.engine.loop import Loop
+from minimoe.engine.pages import PagePool, Paging
+from minimoe.engine.params import SamplingParams
+from minimoe.engine.request import Request
+from minimoe.engine.scheduler import Scheduler
+from minimoe.engine.shapes import Shapes, pad
+from minimoe.engine.step import Edits, Result, Step
+from minimoe.kernels.types import PAGE_SIZE
+
+LIMITS, SHAPES, WINDOWS = Limits(200_000, 32_768), Shapes(1792, 16384), (128, None)
+
+
+class NoModel:
+    def __init__(self) -> None:
+        self.inputs = Inputs(SHAPES, len(WINDOWS), LIMITS.max_model_len, torch.device("cpu"))
+        self.sent = 0.0
+
+    def forward(self, step: Step) -> None:
+        self.inputs.send(step, SHAPES.of(sum(step.counts), len(step.counts)), pad(step.sampled, SHAPES.rows))
+        self.sent = time.perf_counter()
+
+    def sample(self, step: Step, edits: Edits | None) -> Callable[[], Result]:
+        return lambda: Result(self.inputs.last_tokens.numpy()[step.slots[: step.sampled]].tolist(), {}, [])
+
+
+def main() -> None:
+    pool = PagePool(150_000, Paging(PAGE_SIZE, WINDOWS, SHAPES.budget), prefix_caching=True)
+    scheduler, runner = Scheduler(pool, SHAPES.slots, LIMITS.vocab_size), NoModel()
+    loop = Loop(scheduler, runner, overlap=True)
+
+    def run(requests: int, prompt: int, new: int) -> tuple[float, float]:
+        """Microseconds until the first step is sent, and for each later turn."""
+        prompts = [random.choices(range(LIMITS.vocab_size), k=prompt) for _ in range(requests)]
+        params, turns = SamplingParams(max_tokens=new), 0
+        start = time.perf_counter()
+        for number, ids in enumerate(prompts):
+            scheduler.add(Request(number, ids, params, LIMITS))
+        loop.turn()
+        first, second = runner.sent, time.perf_counter()
+        while scheduler.busy:
+            loop.turn()
+            turns += 1
+        return 1e6 * (first - start), 1e6 * (time.perf_counter() - second) / turns
+
+    gc.disable()  # as it is while `LLM` steps
+    for rows in (1, 64, 1792):
+        print(json.dumps({f"decode_{rows}_us": round(min(run(rows, 8, 128)[1] for _ in range(5)))}))
+    for tokens in (128, 1024, 16384):
+        print(json.dumps({f"prefill_{tokens}_us": round(min(run(1, tokens, 1)[0] for _ in range(20)))}))
+
+
+if __name__ == "__main__":
+    main()
