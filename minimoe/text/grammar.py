@@ -1,0 +1,138 @@
+"""Structured output: one llguidance grammar for the whole reply, and the token masks that enforce it.
+
+The reasoning is a free part of that grammar, so the rules bind from where it ends.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from numpy.typing import NDArray
+
+from minimoe.engine.limits import Limits
+from minimoe.engine.params import StructuredOutputsParams
+from minimoe.text.replies import ReplyFormat, reply_format
+from minimoe.text.tokenizer import Tokenizer
+
+_WHITESPACE = r"[ \t\r\n]{1,32}"  # between JSON tokens: room to indent, but not to pad for ever
+_PARSER_LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the reply
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The functions that a reply may call, each a mapping with `name`, `parameters` and `strict`."""
+
+    functions: Sequence[Mapping[str, Any]]
+    required: bool
+    parallel: bool = True
+
+
+def build_grammar(
+    form: ReplyFormat,
+    prompt_ids: Sequence[int],
+    answer: StructuredOutputsParams | None,
+    calls: Calls | None = None,
+) -> str:
+    """The grammar of a reply. A bad one raises `ValueError`. Other threads run during the check."""
+    parts, arguments = {}, {}
+    if calls and calls.required:
+        rule = None
+    elif answer:
+        rule, parts["answer"] = "@answer", _answer_grammar(answer)
+    else:
+        rule = "TEXT"
+    for i, function in enumerate(calls.functions if calls else ()):
+        schema = function.get("parameters") or {"additionalProperties": False}
+        parts[f"call{i}"] = _json_grammar({"type": "object", **schema}, lenient=not function.get("strict"))
+        arguments[function["name"]] = f"@call{i}"
+    lark = form.lark(prompt_ids, rule, arguments, parallel=bool(calls and calls.parallel))
+    main = {"lark_grammar": lark + "\nTEXT: /(.|\\n)*/"}
+    grammar = json.dumps({"grammars": [main, *({**part, "name": name} for name, part in parts.items())]})
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_PARSER_LIMITS)
+    if failed:
+        raise ValueError(f"the schema or pattern cannot be enforced: {messages[0]}")
+    return grammar
+
+
+def _answer_grammar(answer: StructuredOutputsParams) -> dict[str, Any]:
+    if answer.regex is not None:
+        text = grammar_from("regex", answer.regex)
+    elif answer.choice is not None:
+        text = "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in answer.choice)
+    elif answer.grammar is not None:
+        text = grammar_from("grammar", answer.grammar)
+    else:
+        schema: Any = {"type": "object"} if answer.json is None else answer.json
+        try:
+            schema = json.loads(schema) if isinstance(schema, str) else schema
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"the schema is not valid JSON: {error}") from None
+        if not isinstance(schema, Mapping):
+            raise ValueError(f"a JSON schema must be an object, not {type(schema).__name__}")
+        return _json_grammar(schema, lenient=False)
+    return json.loads(text)["grammars"][0] if text.startswith('{"grammars"') else {"lark_grammar": text}
+
+
+def _json_grammar(schema: Mapping[str, Any], lenient: bool) -> dict[str, Any]:
+    """`lenient` passes over the keywords that no mask can enforce, where they would be refused."""
+    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
+    return {"json_schema": {**schema, "x-guidance": options}}
+
+
+class GrammarConstraint:
+    """One reply's place in its grammar: the engine's `Constraint`."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+        self._check()
+
+    def copy(self) -> "GrammarConstraint":
+        """Another reply at the same place, without compiling again."""
+        return GrammarConstraint(self._matcher.deep_copy())
+
+    def fill_mask(self, out: NDArray[np.int32]) -> bool:
+        out[:] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(out))
+        self._check()
+        return True
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    @property
+    def finished(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise ValueError(f"the schema or pattern cannot be enforced: {self._matcher.get_error()}")
+
+
+class Vocabulary:
+    """A `tokenizer.json`, indexed for masks. That takes up to a second, so keep it."""
+
+    def __init__(self, tokenizer_json: str, size: int, limits: Limits) -> None:
+        ends = list(limits.eos_token_ids) or None
+        self._tokens = LLTokenizer(tokenizer_json, max(size, limits.vocab_size), ends)
+
+    def compile(self, grammar: str) -> GrammarConstraint:
+        """Other threads run meanwhile."""
+        return GrammarConstraint(LLMatcher(self._tokens, grammar, log_level=0, limits=_PARSER_LIMITS))
+
+
+class GrammarCompiler:
+    """Both steps, for a caller that has the tokenizer and the engine in one process."""
+
+    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+        self._vocabulary = Vocabulary(tokenizer.backend.to_str(), tokenizer.backend.get_vocab_size(), limits)
+        self._raw, self._chat = ReplyFormat(tokenizer), reply_format(tokenizer)
+
+    def constraint(
+        self, structured_outputs: StructuredOutputsParams, prompt_ids: Sequence[int], chat: bool
+    ) -> GrammarConstraint:
+        """With `chat`, the model may reason first. A bad schema or pattern raises `ValueError`."""
+        form = self._chat if chat else self._raw
+        return self._vocabulary.compile(build_grammar(form, prompt_ids, structured_outputs))
