@@ -1,0 +1,114 @@
+"""Valid calls of every operator on meta tensors, at real models' shapes. Use under `jit.collecting`."""
+
+import torch
+
+from minimoe import kernels
+from minimoe.kernels.types import PAGE_SIZE, Gating, Router, SwiGLU
+from tests.kernels.inputs import FP8
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def f32(*shape):
+    return meta(*shape, dtype=torch.float32)
+
+
+def i32(*shape):
+    return meta(*shape, dtype=torch.int32)
+
+
+def u8(*shape):
+    return meta(*shape, dtype=torch.uint8)
+
+
+def call(operator, **arguments):
+    return operator, arguments
+
+
+def calls(tokens):
+    """Each operator's name and arguments. The first tensor is the one whose device the others must share."""
+    for family in row_calls, product_calls, attention_calls, logit_calls, copy_calls:
+        yield from family(tokens)
+
+
+def row_calls(t):
+    x = meta(t, 2880)
+    norm = {"weight": meta(2880), "eps": 1e-5}
+    rows = {"rows": meta(4 * t, 2880), "index": i32(t, 4), "weights": f32(t, 4)}
+    router = Router(meta(128, 2880), meta(128), Gating(4), range(128))
+    deepseek = Gating(8, "sigmoid", bias=f32(256), groups=8, top_groups=4, group_top=2, shared=1)
+    yield call("rms_norm", x=x, **norm)
+    yield call("add_rms_norm", x=x, residual=x, **norm)
+    yield call("unpermute", **rows)
+    yield call("unpermute_add_rms_norm", **rows, residual=x, **norm)
+    yield call("route", logits=f32(t, 256), gating=deepseek, live=i32(1))
+    yield call("order_rows", experts=i32(t, 4), num_experts=128)
+    yield call("permute", x=x, experts=i32(t, 4), num_experts=128)
+    yield call("add_norm_route", x=x, residual=x, **norm, router=router, live=i32(1))
+
+
+def product_calls(t):
+    stacks = [
+        {
+            "weight": u8(32, 5760, 1440),
+            "scales": u8(32, 5760, 90),
+            "bias": meta(32, 5760),
+            "activation": SwiGLU(),
+        },
+        {"weight": u8(32, 2880, 1440), "scales": u8(32, 2880, 90), "bias": meta(32, 2880)},
+        {"weight": meta(32, 1024, 1024), "activation": SwiGLU()},
+        {"weight": meta(32, 1536, 2048, dtype=FP8), "scales": f32(32, 12, 16), "activation": SwiGLU()},
+    ]
+    for stack in stacks:
+        yield call("pack_weights", **stack)
+        weights = kernels.pack_weights(**stack)
+        x = meta(t, weights.shape[2])
+        yield call("grouped_linear", x=x, weights=weights, offsets=i32(33), source=i32(4 * t))
+    yield call("linear", x=meta(t, 2880), weight=meta(5120, 2880), bias=meta(5120))
+    yield call("linear", x=meta(t, 7168), weight=meta(129_280, 7168), out_dtype=torch.float32)
+
+
+def attention_calls(t):
+    rows = min(t, 64)
+    step = {"starts": i32(rows + 1), "lengths": i32(rows), "slots": i32(rows), "page_table": i32(64, 512)}
+    for heads, kv_heads, size in (64, 8, 64), (32, 4, 128), (16, 1, 576):
+        latent = size == 576
+        shape = {"tokens": t, "heads": heads, "kv_heads": kv_heads, "prefill": t > rows, "latent": latent}
+        yield call("plan_attention", **step, **shape)
+        cache = meta(9, PAGE_SIZE, size) if latent else meta(9, 2, kv_heads, PAGE_SIZE, size)
+        store = {
+            "positions": i32(t),
+            "cos_sin": f32(99, 64 if latent else size),
+            "cache": cache,
+            "locations": i32(t),
+        }
+        if latent:
+            inputs = {"kv": meta(t, size), "q_latent": meta(t, heads, 512), "q_rope": meta(t, heads, 64)}
+            yield call("rope_and_store_latent", **inputs, **store, norm=meta(512), eps=1e-6)
+        else:
+            norms = {"q_norm": meta(size), "k_norm": meta(size)} if size == 128 else {}
+            yield call("rope_and_store", qkv=meta(t, (heads + 2 * kv_heads) * size), **store, **norms)
+        plan = kernels.plan_attention(**step, **shape)
+        options = {"value_dim": 512} if latent else {"sinks": f32(heads)}
+        yield call("attention", q=meta(t, heads, size), cache=cache, plan=plan, scale=0.1, **options)
+
+
+def logit_calls(t):
+    logits, seeds = f32(t, 201_088), meta(t, dtype=torch.int64)
+    cuts = {"top_k": i32(t), "top_p": f32(t), "min_p": f32(t)}
+    yield call("sample", logits=logits, temperature=f32(t), **cuts, seeds=seeds, positions=i32(t))
+    yield call("logprobs", logits=logits, tokens=i32(t), n=5)
+    yield call("adjust_logits", logits=logits, rows=i32(7), tokens=i32(7), penalty=f32(7), offset=f32(7))
+    yield call("mask_logits", logits=logits, rows=i32(t), allowed=i32(t, 6284))
+
+
+def copy_calls(t):
+    x = meta(t, 2880)
+    yield call("gather_rows", x=meta(201_088, 2880), index=i32(t))
+    yield call("scatter_rows", out=i32(1792), index=i32(t), rows=i32(t))
+    yield call("last_tokens", x=x, starts=i32(t + 1))
+    yield call("copy", src=meta(2880, t).T, dst=x)
+    yield call("fold", x=meta(2, t, 2880), tile=(16, 64), dtype=torch.float32)
+    yield call("unfold", tiles=meta(2, 1, 45, t, 64), heights=[t], widths=[2880])

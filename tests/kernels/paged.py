@@ -1,0 +1,81 @@
+"""One step's queries and paged cache, with NaN wherever attention must not look."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from minimoe.kernels.types import PAGE_SIZE
+from tests.kernels.inputs import NAN, ints, randn
+
+
+class Heads(NamedTuple):
+    heads: int
+    kv_heads: int
+    size: int
+    window: int | None = None
+    sinks: bool = False
+
+    @property
+    def latent(self):
+        return self.size == 576
+
+
+class PagedStep:
+    """`rows` holds each row's new tokens and its length with them. Pages and slots are shuffled."""
+
+    def __init__(self, shape, rows, device, *, padding=0, sharpness=1.0):
+        self.shape, self.live = shape, sum(new for new, _ in rows)
+        self.prefill = any(new > 1 for new, _ in rows)
+        rows = [*rows, *[(0, 0)] * padding]
+        self.starts = ints([0, *itertools.accumulate(new for new, _ in rows)], device)
+        self.lengths = ints([length for _, length in rows], device)
+        slots = torch.randperm(len(rows) + 2)[: len(rows)]
+        self.slots = slots.int().to(device)
+
+        width = max(length for _, length in rows) // PAGE_SIZE + 3
+        table = torch.zeros(len(rows) + 2, width, dtype=torch.int32)  # page 0 stays NaN
+        free = 1 + torch.randperm(sum(length // PAGE_SIZE + 2 for _, length in rows), dtype=torch.int32)
+        unused = torch.ones(len(free) + 1, PAGE_SIZE, dtype=torch.bool)
+        for slot, (new, length) in zip(slots.tolist(), rows, strict=True):
+            first = max(0, length - new - shape.window + 1) // PAGE_SIZE if shape.window else 0
+            last = -(-length // PAGE_SIZE)
+            pages, free = free[: last - first], free[last - first :]
+            table[slot, first:last] = pages
+            unused[pages] = torch.arange(first * PAGE_SIZE, last * PAGE_SIZE).view(-1, PAGE_SIZE) >= length
+        self.page_table = table.to(device)
+
+        layers = () if shape.latent else (2, shape.kv_heads)
+        self.cache = randn(len(unused), *layers, PAGE_SIZE, shape.size, device=device)
+        self.cache.masked_fill_(unused.to(device).view(-1, *[1] * len(layers), PAGE_SIZE, 1), NAN)
+        self.q = randn(self.live + padding, shape.heads, shape.size, device=device, scale=sharpness)
+        self.q[self.live :] = NAN
+        self.sinks = 2 + 3 * torch.randn(shape.heads, device=device) if shape.sinks else None
+
+    def plan(self, operators):
+        """`operators` is `minimoe.kernels` or its twins."""
+        return operators.plan_attention(
+            self.starts,
+            self.lengths,
+            self.slots,
+            self.page_table,
+            tokens=len(self.q),
+            heads=self.shape.heads,
+            kv_heads=self.shape.kv_heads,
+            window=self.shape.window,
+            prefill=self.prefill,
+            latent=self.shape.latent,
+        )
+
+    def attend(self, operators, plan=None, prefetch=False):
+        """The output of the live tokens."""
+        out = operators.attention(
+            self.q,
+            self.cache,
+            plan or self.plan(operators),
+            scale=self.shape.size**-0.5,
+            sinks=self.sinks,
+            value_dim=512 if self.shape.latent else None,
+            prefetch=prefetch,
+        )
+        return out[: self.live]

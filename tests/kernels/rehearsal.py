@@ -1,0 +1,51 @@
+"""`--rehearse`: finds without a GPU what would waste a run on one.
+
+Each operator runs on meta tensors, which takes it through its checks and its choice of kernels,
+and then on the CPU, which gives the test its result. The chosen kernels are compiled into the cache.
+"""
+
+import contextlib
+import dataclasses
+import functools
+
+import torch
+
+from minimoe import kernels
+from minimoe.kernels import jit, reference
+from minimoe.kernels.types import AttentionPlan, Gating, PackedWeights, Router
+
+
+@contextlib.contextmanager
+def rehearse(arch, monkeypatch):
+    stand_ins = {}  # by id: a record made on the CPU, kept alive, and its meta counterpart
+
+    def on_meta(value):
+        if isinstance(value, torch.Tensor):
+            size = value.untyped_storage().nbytes() // value.element_size()
+            storage = torch.empty(size, dtype=value.dtype, device="meta")
+            return storage.as_strided(value.shape, value.stride(), value.storage_offset())
+        if isinstance(value, Gating | Router):
+            fields = (field.name for field in dataclasses.fields(value) if field.init)
+            return type(value)(**{name: on_meta(getattr(value, name)) for name in fields})
+        return stand_ins[id(value)][1] if id(value) in stand_ins else value
+
+    def run_twice(operator, *args, **kwargs):
+        dry = operator(*map(on_meta, args), **{name: on_meta(value) for name, value in kwargs.items()})
+        result = operator(*args, **kwargs)
+        if isinstance(result, PackedWeights | AttentionPlan):
+            stand_ins[id(result)] = result, dry
+        else:
+            assert outline(dry) == outline(result)
+        return result
+
+    for name in reference.__all__:
+        monkeypatch.setattr(kernels, name, functools.partial(run_twice, getattr(kernels, name)))
+    with jit.collecting(arch) as launched:
+        yield
+    jit.build(launched, arch, progress=False)
+
+
+def outline(result):
+    if isinstance(result, tuple):
+        return [outline(part) for part in result]
+    return None if result is None else (result.shape, result.dtype)

@@ -1,0 +1,113 @@
+import math
+
+import pytest
+import torch
+
+from minimoe import kernels
+from minimoe.kernels import reference
+from minimoe.kernels.types import PAGE_SIZE
+from tests.kernels.compare import BF16_OPERAND, assert_close, assert_equal
+from tests.kernels.inputs import ints, randn, sanitized
+from tests.kernels.paged import Heads, PagedStep
+
+SHAPES = {
+    "gpt-oss": Heads(64, 8, 64, sinks=True),
+    "gpt-oss-window": Heads(64, 8, 64, window=128, sinks=True),
+    "granite": Heads(16, 8, 64),
+    "granite-3b": Heads(24, 8, 64),
+    "qwen3": Heads(32, 4, 128),
+    "qwen3-235b": Heads(64, 4, 128),
+    "olmoe": Heads(16, 16, 128),
+    "odd-window": Heads(32, 4, 128, window=37),
+    "deepseek-v2-lite": Heads(16, 1, 576),
+    "deepseek-v3": Heads(128, 1, 576),
+}
+EDGES = [1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 143, 144, 145, 255, 256, 257, 700]
+STEPS = {  # each row's new tokens, and its length with them
+    "first-token": [(1, 1)],
+    "decode-one": [(1, 1031)],
+    "decode-edges": [(1, length) for length in EDGES],
+    "decode-many": [(1, 1 + row * 37 % 400) for row in range(259)],
+    "decode-uneven": [(1, 3), (1, 9001), (1, 40), (1, 2050)],
+    "prefill-one": [(1100, 1100)],
+    "prefill-edges": [(length, length) for length in EDGES],
+    "chunks": [(130, 1500), (2, 129), (64, 192), (17, 3000)],
+    "mixed": [(1, 300), (70, 70), (1, 1), (1, 2049), (33, 500), (2, 2), (1, 128)],
+}
+
+
+def check(step):
+    plan = step.plan(kernels)
+    out = step.attend(kernels, plan)
+    assert_close(out, step.attend(reference), BF16_OPERAND, f"starts {step.starts[:20].tolist()}")
+    assert_equal(step.attend(kernels, plan, prefetch=True), out, "a second layer on the same plan")
+
+
+@pytest.mark.parametrize("rows", STEPS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention(device, shape, rows):
+    check(PagedStep(SHAPES[shape], STEPS[rows], device))
+
+
+@pytest.mark.parametrize("rows", ["decode-one", "mixed"])
+@pytest.mark.parametrize("shape", [sanitized(n) for n in ("gpt-oss-window", "qwen3", "deepseek-v2-lite")])
+def test_padding_rows_and_tokens(device, shape, rows):
+    check(PagedStep(SHAPES[shape], STEPS[rows], device, padding=7))
+
+
+@pytest.mark.parametrize("shape", ["gpt-oss", "deepseek-v2-lite"])
+def test_decode_rows_in_a_step_that_allows_prefill(device, shape):
+    step = PagedStep(SHAPES[shape], STEPS["decode-edges"], device, padding=110)
+    step.prefill = True
+    check(step)
+
+
+@pytest.mark.parametrize("prefill", [False, True])
+def test_a_step_of_padding_alone(device, prefill):
+    step = PagedStep(SHAPES["gpt-oss"], [], device, padding=8)
+    step.prefill = prefill
+    check(step)
+
+
+@pytest.mark.parametrize("shape", ["gpt-oss", "gpt-oss-window", "qwen3", "deepseek-v2-lite"])
+@pytest.mark.parametrize("new", [1, 19])
+def test_the_longest_context(device, shape, new):
+    check(PagedStep(SHAPES[shape], [(new, 131_072)], device, sharpness=3.0))
+
+
+@pytest.mark.parametrize("shape", ["gpt-oss", "gpt-oss-window"])
+def test_the_most_rows(device, shape):
+    check(PagedStep(SHAPES[shape], [(1, 1 + row * 7 % 150) for row in range(1792)], device))
+
+
+@pytest.mark.parametrize("shape", ["gpt-oss", "qwen3", "deepseek-v2-lite"])
+def test_scores_that_would_overflow_exp(device, shape):
+    check(PagedStep(SHAPES[shape]._replace(sinks=False), STEPS["mixed"], device, sharpness=60.0))
+
+
+@pytest.mark.also_on_cpu
+@pytest.mark.parametrize("shape", ["gpt-oss-window", "qwen3", "deepseek-v2-lite"])
+def test_formula(device, shape):
+    heads, kv_heads, size, window, _ = shape = SHAPES[shape]
+    step = PagedStep(shape, [(40, 150)], device)
+    entries = step.cache[step.page_table[step.slots[0]]].double()
+    if shape.latent:
+        keys = entries.flatten(0, 1)[None, :150]
+        values = keys[..., :512]
+    else:
+        keys, values = entries.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :150]
+    keys, values = (t.repeat_interleave(heads // kv_heads, 0) for t in (keys, values))
+    age = torch.arange(110, 150, device=device)[:, None] - torch.arange(150, device=device)
+    scores = step.q.double().transpose(0, 1) @ keys.mT / size**0.5
+    shares = scores.masked_fill((age < 0) | (age >= (window or 150)), -math.inf).exp()
+    total = shares.sum(2, keepdim=True) + (step.sinks.exp()[:, None, None] if shape.sinks else 0)
+    want = (shares / total @ values).transpose(0, 1)
+    assert_close(step.attend(kernels), want.bfloat16(), BF16_OPERAND)
+
+
+@pytest.mark.also_on_cpu
+def test_empty(device):
+    none, table = ints([], device), ints([[0]], device)
+    plan = kernels.plan_attention(ints([0], device), none, none, table, tokens=0, heads=16, kv_heads=8)
+    q, cache = randn(0, 16, 64, device=device), randn(1, 2, 8, PAGE_SIZE, 64, device=device)
+    assert kernels.attention(q, cache, plan, scale=0.125).shape == (0, 16, 64)

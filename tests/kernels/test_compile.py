@@ -1,0 +1,48 @@
+"""NVRTC compiles every kernel for every supported architecture, with no GPU and no spills."""
+
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from minimoe import kernels
+from minimoe.kernels import cache, jit, reference
+from tests.kernels.meta_calls import calls
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the compiler's wheels are for Linux")
+SOURCES = Path(kernels.__file__).parent
+TOKENS = [1, 8, 16, 64, 128, 256, 512, 1024, 8192]
+
+
+def instances(arch):
+    with jit.collecting(arch) as launched:
+        for tokens in TOKENS:
+            for operator, arguments in calls(tokens):
+                getattr(kernels, operator)(**arguments)
+    return sorted(launched)
+
+
+def test_the_calls_reach_every_operator_and_every_kernel():
+    with jit.collecting("sm_90a"):
+        assert {operator for operator, _ in calls(1)} == set(reference.__all__)
+    pattern = re.compile(r"__global__[^{]*?\bvoid\s+(\w+)")
+    written = {
+        (file.name, name) for file in SOURCES.glob("*.cu") for name in pattern.findall(file.read_text())
+    }
+    assert {(source, name.partition("<")[0]) for source, name in instances("sm_90a")} == written
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_120"])
+def test_every_kernel_compiles_without_spills(arch):
+    def complaints(kernel):
+        log = cache.compile_kernel(kernel, arch).log
+        assert "spill stores" in log, f"ptxas gave no report for {kernel.name}"
+        slow = r"[1-9]\d* bytes (?:spill stores|stack frame)|Potential Performance Loss.*"
+        return [f"{kernel.name}: {found}" for found in re.findall(slow, log)]
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        found = [line for lines in pool.map(complaints, instances(arch)) for line in lines]
+    assert not found, "\n".join(found)
