@@ -21,7 +21,9 @@ from minimoe.llm.results import RequestOutput
 from minimoe.llm.session import Session, show_notes
 
 _SETTINGS = (*SAMPLING, "stop", "ignore_eos")
-_PYTHON_ONLY = {field.name for field in fields(SamplingParams)}.difference(_SETTINGS)
+# In a file these would change the answer, so they cannot pass for the user's own keys.
+_REFUSED = {field.name for field in fields(SamplingParams)}.difference(_SETTINGS)
+_REFUSED |= {"max_completion_tokens", "response_format", "tool_choice", "chat_template_kwargs"}
 
 
 def run(args: Namespace) -> int:
@@ -147,20 +149,20 @@ def _job(session: Session, args: Namespace, entry: dict[str, Any]) -> Job:
     entry = {name: value for name, value in entry.items() if value is not None}
     if ("prompt" in entry) == ("messages" in entry):
         raise ValueError('give either "prompt" or "messages"')
-    if refused := sorted(_PYTHON_ONLY.intersection(entry)):
+    if refused := sorted(_REFUSED.intersection(entry)):
         raise ValueError(f'"{refused[0]}" cannot be set in a file: use the Python API or the server')
     own = {name: entry[name] for name in _SETTINGS if name in entry}
     params = SamplingParams(**session.defaults | _settings(args) | own)
     prompt, tools = entry.get("prompt"), entry.get("tools")
     if prompt is not None and not (isinstance(prompt, str) and prompt):
         raise ValueError('"prompt" must be a string that is not empty')
+    effort = entry.get("reasoning_effort", args.reasoning_effort)
     if args.raw:
-        if prompt is None or tools:
-            raise ValueError('"messages" and "tools" need the chat template, which --raw skips')
+        if prompt is None or tools or effort:
+            raise ValueError("messages, tools and reasoning_effort need the chat template, which --raw skips")
         return session.jobs.from_prompt(prompt, params)
     messages = entry.get("messages", [{"role": "user", "content": prompt}])
     if args.system is not None and isinstance(messages, list) and messages:
         messages = [{"role": "system", "content": args.system}, *messages]
-    effort = entry.get("reasoning_effort", args.reasoning_effort)
     variables = session.jobs.chat_format.effort_variables(effort) if effort else {}
     return session.jobs.from_messages(messages, params, tools, variables)

@@ -6,12 +6,14 @@ from typing import Any, Self
 
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
-from minimoe.llm.prompts import Job, Prompt
+from minimoe.llm.prompts import Job
 from minimoe.llm.results import CompletionOutput, RequestOutput
 from minimoe.llm.session import Session
 from minimoe.text.messages import Message
 
 __all__ = ["LLM"]
+
+Prompt = str | Mapping[str, Any]
 
 
 class LLM:

@@ -17,8 +17,6 @@ from minimoe.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from minimoe.text.grammar import GrammarCompiler
 
-Prompt = str | Mapping[str, Any]
-
 
 @dataclass(slots=True)
 class Job:
@@ -45,7 +43,7 @@ class JobFactory:
         self._tokenizer, self._limits = tokenizer, limits
         self._request_ids = itertools.count()
 
-    def from_prompt(self, prompt: Prompt, params: SamplingParams) -> Job:
+    def from_prompt(self, prompt: object, params: SamplingParams) -> Job:
         if isinstance(prompt, Mapping) and len(prompt) == 1:
             if (ids := prompt.get("prompt_token_ids")) is not None:
                 ids = ids.tolist() if hasattr(ids, "tolist") else ids

@@ -22,6 +22,8 @@ def fit_to_template(
     """Copies of the messages and tools for this template. Bad ones raise `ValueError`."""
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError("messages must be a non-empty list")
+    if not isinstance(tools, list | tuple | None):
+        raise ValueError("tools must be a list")
     turns = [
         _turn(message, f"messages[{i}]", template, parse_arguments) for i, message in enumerate(messages)
     ]
@@ -114,7 +116,7 @@ def _call(call: Any, where: str, parse_arguments: bool) -> Turn:
 def _for_gpt_oss(turns: list[Turn]) -> list[Turn]:
     """Its template reads one system message, and one call a turn with its result straight after."""
     instructions = [turn["content"] for turn in turns if turn["role"] in ("system", "developer")]
-    fitted = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
+    fitted: list[Turn] = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
     calls: list[Turn] = []  # not yet placed
     lead: Turn = {}  # what the assistant said before them
 

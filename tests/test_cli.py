@@ -1,0 +1,171 @@
+import io
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from minimoe import LLM, SamplingParams
+from minimoe.cli import main
+from minimoe.engine.engine import Engine
+from minimoe.engine.options import EngineOptions
+from minimoe.text.tokenizer import Tokenizer
+from tests.talking_model import dictate, write_talking_model
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_talking_model(tmp_path_factory.mktemp("modèle one"))
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with LLM(folder, device="cpu", dtype="float32", kv_cache_tokens=2048) as llm:
+        yield llm
+
+
+@pytest.fixture
+def run(folder, capsys, monkeypatch):
+    def run(command, *arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode()), "utf-8"))
+        options = ["--device", "cpu", "--dtype", "float32", "--kv-cache-tokens", "2048"]
+        capsys.readouterr()
+        status = main([command, "--model", str(folder), *options, *arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def record_prompts(monkeypatch, folder):
+    """The text of each prompt that reaches the engine."""
+    seen, add, tokenizer = [], Engine.add, Tokenizer(folder)
+    monkeypatch.setattr(Engine, "add", lambda *a, **k: seen.append(tokenizer.decode(a[2])) or add(*a, **k))
+    return seen
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def test_generate_gives_what_the_python_api_gives(run, llm):
+    params = SamplingParams(max_tokens=8, temperature=2.0, top_k=50, seed=3, ignore_eos=True)
+    flags = ["--max-tokens=8", "--temperature=2", "--top-k=50", "--seed=3", "--ignore-eos"]
+    status, out, err = run("generate", "dog", *flags)
+    assert (status, out) == (0, llm.chat(user("dog"), params)[0].outputs[0].text + "\n")
+    assert "8 generated at" in err and "cut off" in err
+    _, out, _ = run("generate", "-", "--raw", *flags, stdin="dog")
+    assert out == llm.generate("dog", params)[0].outputs[0].text + "\n"
+
+
+def test_reasoning_stays_out_of_stdout(run, folder, monkeypatch):
+    dictate(monkeypatch, folder, "<think>\nHm.\n</think>\n\nFour 😀. More</s>")
+    status, out, err = run("generate", "dog", "--stop", ".", "--stop", "?")
+    assert (status, out) == (0, "Four 😀\n")
+    assert "Reasoning: Hm.\n" in err
+
+
+def test_system_and_effort_reach_the_template(run, folder, monkeypatch):
+    prompts = record_prompts(monkeypatch, folder)
+    run("generate", "dog", "--system", "Be brief", "--reasoning-effort", "none", "--max-tokens", "1")
+    assert prompts == ["system: Be briefuser: dogassistant: !"]
+
+
+def test_a_file_gives_a_row_for_each_line_and_bad_lines_fail_alone(run, llm, tmp_path):
+    records = [
+        {"id": 7, "prompt": "dog", "max_tokens": 9},
+        {"messages": user("日本"), "prompt": None},
+        {"promt": "dog"},
+        {"prompt": "dog", "max_tokens": 600},
+        {"prompt": "dog", "temperature": "hot"},
+        {"prompt": "dog", "n": 2},
+        {"prompt": ""},
+        {"messages": "dog"},
+        {"prompt": "dog", "tools": 3},
+    ]
+    lines = [*map(json.dumps, records), "", "{oops", '"fox"']
+    (tmp_path / "in.jsonl").write_text("\n".join(lines), encoding="utf-16", newline="\r\n")
+    status, out, err = run("generate", "--input", str(tmp_path / "in.jsonl"), "--max-tokens", "3")
+    rows = [json.loads(line) for line in out.split("\n")[:-1]]
+    assert [row["line"] for row in rows] == [*range(1, 10), 11, 12]
+    assert [row["input"] for row in rows[:9]] == records
+    for row, prompt, length in (rows[0], "dog", 9), (rows[1], "日本", 3), (rows[-1], "fox", 3):
+        [expected] = llm.chat(user(prompt), SamplingParams(temperature=0, max_tokens=length))[0].outputs
+        assert (row["text"], row["completion_tokens"]) == (expected.text, len(expected.token_ids))
+    causes = ['"prompt" or "messages"', "512", "temperature", '"n"', "empty", "list", "tools", "JSON"]
+    for row, cause in zip(rows[2:-1], causes, strict=True):
+        assert cause in row["error"] and f"line {row['line']}: {row['error']}" in err
+    assert status == 1 and "8 of 11 prompts failed" in err
+
+
+def test_chat_remembers_clears_and_survives_a_turn_that_is_too_long(run, folder, monkeypatch):
+    dictate(monkeypatch, folder, "<think>Hm</think>Yes</s>")
+    seen = record_prompts(monkeypatch, folder)
+    status, out, err = run("chat", stdin=f"one\n\n{'X' * 600}\ntwo\n/clear\nthree\n")
+    assert (status, out) == (0, "Yes\n" * 3)
+    assert seen == [
+        "user: oneassistant: ",
+        "user: oneassistant: Yesuser: twoassistant: ",
+        "user: threeassistant: ",
+    ]
+    assert "context limit is 512" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["dog", "--model", "./no such folder"], "no such folder"),
+        (["dog", "--top-p", "2"], "top_p"),
+        (["dog", "--device", "tpu"], "tpu"),
+        (["dog", "--max-tokens", "600"], "context limit is 512"),
+        ([""], "empty"),
+        (["--input", "missing.txt"], "missing.txt"),
+    ],
+)
+def test_an_error_is_one_line(run, arguments, cause):
+    status, out, err = run("generate", *arguments)
+    assert (status, out) == (1, "")
+    assert err.splitlines()[-1].startswith("minimoe: error: ") and cause in err and "Traceback" not in err
+
+
+@pytest.mark.parametrize("arguments", [[], ["dog", "--input", "x"], ["dog", "--raw", "--system", "x"]])
+def test_flags_that_do_not_go_together_are_refused(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", *arguments])
+
+
+def test_ctrl_c_ends_an_answer_quietly(run, monkeypatch):
+    step = Engine.step
+    monkeypatch.setattr(Engine, "step", lambda engine: signal.raise_signal(signal.SIGINT) or step(engine))
+    assert run("generate", "dog", "--ignore-eos")[0] == 130
+    assert run("chat", "--ignore-eos", stdin="one\ntwo\n")[:2] == (0, "\n\n")
+
+
+def test_serve_and_compile_get_their_flags(monkeypatch):
+    calls = []
+    monkeypatch.setattr("minimoe.server.main.serve", lambda *a, **k: calls.append((a, k)) or 3)
+    monkeypatch.setattr("minimoe.engine.precompile.compile_model", lambda *a: calls.append(a))
+    monkeypatch.setenv("MINIMOE_API_KEY", "key")
+    assert main(["serve", "a/b", "--port", "0", "--max-num-seqs", "4", "--no-enable-prefix-caching"]) == 3
+    assert main(["compile", "a/b", "--arch", "sm_89"]) == 0
+    (served, flags), compiled = calls
+    assert served == ("a/b", EngineOptions(max_num_seqs=4, enable_prefix_caching=False))
+    assert flags.items() >= {"host": "127.0.0.1", "port": 0, "api_key": "key"}.items()
+    assert compiled == ("a/b", "sm_89")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "minimoe", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
+    assert "generate" in done.stdout
+    assert not any(package in done.stderr for package in ("torch", "numpy", "transformers", "fastapi"))
+
+
+def test_real_granite_answers_through_generate_py():
+    command = [sys.executable, "generate.py", "What is the capital of France?", "--temperature=0", "--stop=."]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=900)
+    assert (done.returncode, done.stdout) == (0, "The capital of France is Paris\n"), done.stderr
+    assert "tokens/s" in done.stderr
