@@ -119,7 +119,7 @@ def trace(run: Callable[[], None]) -> list[Span]:
 
 
 def short(name: str) -> str:
-    name = re.sub(r"^void |\(anonymous namespace\)::|\w+::|\(\w[\w ]*\)(?=\d)", "", name)
+    name = re.sub(r"^void |\(anonymous namespace\)::|\w+::|\(\w[\w :]*\)(?=-?\d)", "", name)
     return name.partition("(")[0].replace("__nv_bfloat16", "bf16").replace(", ", ",").strip()
 
 

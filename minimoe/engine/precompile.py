@@ -13,6 +13,6 @@ def compile_model(model: str, arch: str) -> None:
     """Compile every kernel that the model uses on `arch` with the default options."""
     folder = resolve(model, weights=False)
     with jit.collecting(arch) as kernels:
-        runner, limits = load(folder, torch.device("meta"), EngineOptions())
-        rehearse(runner, limits.max_logprobs)
+        runner, _ = load(folder, torch.device("meta"), EngineOptions())
+        rehearse(runner)
     jit.build(kernels, arch)

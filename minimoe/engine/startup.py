@@ -70,7 +70,7 @@ def start_on_gpu(folder: Path, device: torch.device, options: EngineOptions) -> 
         runner, limits = load(folder, device, options)
         loaded = time.perf_counter()
         with jit.collecting() as kernels:
-            warmup.rehearse(runner, limits.max_logprobs)
+            warmup.rehearse(runner)
         jit.build(kernels, jit.target(device).arch)
         built = time.perf_counter()
         needed, weights = budget.measure(runner, limits.max_logprobs), runner.model.nbytes

@@ -18,7 +18,7 @@ from minimoe.engine.step import Edits, Score, Step
 _STEP = Step([0], [1], [1], array("I", [0]), sampled=1, page_runs=[(0, 0, 0, 1)], pages=[0])
 
 
-def rehearse(runner: Runner, max_logprobs: int) -> None:
+def rehearse(runner: Runner) -> None:
     """Call every kernel that any step can, for `jit.collecting` to note."""
     for shape in (*runner.shapes.eager(), *runner.shapes.graphed()):
         hidden = _run_model(runner, shape)
@@ -26,8 +26,6 @@ def rehearse(runner: Runner, max_logprobs: int) -> None:
         runner.sampler.sample(rows, _edits(runner, rows, top=0))
     for count in SLICE_SIZES:
         runner.sampler.score(hidden.new_empty(count, hidden.shape[1]), Score(0, [0] * count, 1))
-    for top in (*(2**power for power in range(max_logprobs.bit_length())), max_logprobs):
-        runner.sampler.sample(1, _edits(runner, 1, top))
 
 
 def run_largest_graph_step(runner: Runner) -> None:
