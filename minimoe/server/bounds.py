@@ -1,0 +1,13 @@
+"""The most that one server takes. Each bound is far above real use."""
+
+BODY_BYTES = 16 << 20
+BODY_SECONDS = 120  # to send one body
+HELD_BYTES = 1 << 30  # of all the bodies that are arriving or waiting to be tokenised
+NESTING = 64  # levels of JSON
+CHOICES = 128  # n
+SEQUENCES = 2048  # prompts times n, in one request
+STOP_STRINGS = 256
+STOP_LENGTH = 1024  # characters
+TOOLS = 1024
+OPEN_SEQUENCES = 16384  # running and queued
+UNREAD_TOKENS = 4096  # of one streamed choice, beyond what the socket holds

@@ -1,0 +1,127 @@
+"""Hands each step's outputs to the requests that wait for them.
+
+Text is made here, as the outputs arrive. So a stop string ends its sequence at once however slowly
+the client reads, and a request that does not stream is woken only when it is complete.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+from minimoe.engine.limits import Limits
+from minimoe.engine.outputs import Output, Stats
+from minimoe.server import bounds
+from minimoe.server.choice import Choice
+from minimoe.server.errors import ApiError
+from minimoe.server.jobs import Job
+from minimoe.server.metrics import Metrics
+from minimoe.server.wire import Abort, EngineLink, Submit
+
+log = logging.getLogger("minimoe")
+
+
+class Generation:
+    """One HTTP request in the engine."""
+
+    def __init__(self, first_id: int, choices: list[Choice], streams: bool, constrained: bool) -> None:
+        self.request_ids = range(first_id, first_id + len(choices))
+        self.choices, self.streams, self.constrained = choices, streams, constrained
+        self.unfinished = len(choices)
+        self.changed: dict[Choice, None] = {}  # in the order of their news
+        self.error: ApiError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def news(self) -> dict[Choice, None]:
+        """The choices that have changed: when streaming, as soon as any has; else once all have ended."""
+        if self.unfinished and not self.error and not (self.streams and self.changed):
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        if self.error:
+            raise self.error
+        changed, self.changed = self.changed, {}
+        return changed
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class Dispatcher:
+    def __init__(self, engine: EngineLink, limits: Limits) -> None:
+        self._engine, self._limits = engine, limits
+        self._open: dict[int, tuple[Generation, Choice]] = {}
+        self._next_id = 0
+        self.metrics = Metrics()
+        self.failure: str | None = None  # why no more requests are taken
+
+    async def connect(self) -> None:
+        await self._engine.connect(self._on_step, self.fail_all)
+
+    def check_room(self, sequences: int = 1) -> None:
+        if self.failure:
+            raise ApiError(503, self.failure)
+        if len(self._open) + sequences > bounds.OPEN_SEQUENCES:
+            message = f"the queue is at its limit of {bounds.OPEN_SEQUENCES} sequences: try again later"
+            raise ApiError(429, message, "rate_limit_exceeded")
+
+    def start(self, job: Job, grammar: str | None, streams: bool, arrived: float) -> Generation:
+        """The caller must `end` what it starts."""
+        count = len(job.prompts) * job.params.n
+        self.check_room(count)
+        first_id, self._next_id = self._next_id, self._next_id + count
+        end_ids = {*self._limits.eos_token_ids, *(job.params.stop_token_ids or ())}
+        choices = [Choice(job, index, end_ids, arrived) for index in range(count)]
+        generation = Generation(first_id, choices, streams, grammar is not None)
+        self._engine.send(Submit(first_id, job.prompts, job.params, grammar))
+        self._open.update((first_id + choice.index, (generation, choice)) for choice in choices)
+        return generation
+
+    def end(self, generation: Generation, error: ApiError | None = None) -> None:
+        """Abort what is left of it, and raise `error` in whoever waits for it."""
+        if left := [i for i in generation.request_ids if self._open.pop(i, None)]:
+            self._engine.send(Abort(left))
+            self.metrics.finished["error" if error and error.status >= 500 else "abort"] += len(left)
+        if error and not generation.error:
+            generation.error = error
+            for choice in generation.choices:
+                choice.clear()
+            generation.wake()
+
+    def fail_all(self, reason: str) -> None:
+        self.failure = reason
+        for generation in {generation for generation, _ in self._open.values()}:
+            self.end(generation, ApiError(503, reason))
+
+    def _on_step(self, outputs: Sequence[Output], stats: Stats) -> None:
+        self.metrics.stats = stats
+        now = time.monotonic()
+        for output in outputs:
+            if entry := self._open.get(output.request_id):  # else it crossed with its abort
+                generation, choice = entry
+                try:
+                    self._deliver(generation, choice, output, now)
+                except ApiError as error:
+                    self.end(generation, error)
+                except Exception:
+                    log.exception("A reply could not be read")
+                    self.end(generation, ApiError(500, "the server failed to read the model's reply"))
+
+    def _deliver(self, generation: Generation, choice: Choice, output: Output, now: float) -> None:
+        if output.finish_reason == "error":  # a grammar may prove too complex only as it is used
+            raise ApiError(400 if generation.constrained else 500, output.error or "the engine failed")
+        metrics = self.metrics
+        (metrics.between_tokens if choice.generated else metrics.first_token).observe(now - choice.last_time)
+        choice.last_time = now
+        choice.take(output)
+        generation.changed[choice] = None
+        if choice.finish_reason:
+            del self._open[output.request_id]
+            generation.unfinished -= 1
+            metrics.finished[choice.finish_reason] += 1
+            if not output.finish_reason:
+                self._engine.send(Abort([output.request_id]))
+        elif generation.streams and len(choice.token_ids) > bounds.UNREAD_TOKENS:
+            raise ApiError(408, f"the client fell more than {bounds.UNREAD_TOKENS} tokens behind the stream")
+        if generation.streams or not generation.unfinished:
+            generation.wake()

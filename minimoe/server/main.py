@@ -1,0 +1,136 @@
+"""Starts and stops the server."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import resource
+import signal
+import socket
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from types import FrameType
+
+import uvicorn
+from fastapi import FastAPI
+
+from minimoe.engine.options import EngineOptions
+from minimoe.engine.params import check_integer, check_number
+from minimoe.models.files import resolve
+from minimoe.server.app import create_app
+from minimoe.server.dispatch import Dispatcher
+from minimoe.server.jobs import ServedModel
+from minimoe.server.process import EngineProcess
+from minimoe.text.defaults import sampling_defaults
+from minimoe.text.tokenizer import Tokenizer
+
+log = logging.getLogger("minimoe")
+
+_FAREWELL_SECONDS = 1  # for failed requests' last words to be sent
+
+
+def serve(
+    model: str,
+    options: EngineOptions,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    served_model_name: str | None = None,
+    api_key: str | None = None,
+    allowed_origins: Sequence[str] = (),
+    shutdown_timeout: float = 30.0,
+    engine_timeout: float | None = None,
+) -> int:
+    """Serve until a signal or the engine's failure, and return the exit status.
+
+    A failure to start raises `ValueError` or `OSError`.
+    """
+    check_integer("the port", port, 0, 65535)
+    check_number("the shutdown timeout", shutdown_timeout, 0)
+    if engine_timeout is not None:
+        check_number("the engine timeout", engine_timeout, 0, above=True)
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise ValueError("the API key is empty, or has white space around it")
+    with _bind(host, port) as listener:  # first, so that a taken port costs no wait for the model
+        address, port = listener.getsockname()[:2]
+        if not api_key and not ipaddress.ip_address(address).is_loopback:
+            log.warning("Warning: with no API key, anyone who can reach %s can use this server", address)
+        folder = resolve(model, weights=False)
+        with closing(EngineProcess(model, options, engine_timeout)) as engine:
+            tokenizer, defaults = Tokenizer(folder), sampling_defaults(folder)
+            limits = engine.wait_until_ready(tokenizer)
+            served = ServedModel(served_model_name or model, tokenizer, limits, defaults)
+            server = Server(create_app(served, engine, api_key, allowed_origins), shutdown_timeout)
+            _raise_file_limit()
+            gc.freeze()  # or a full collection would pause every stream to walk the libraries
+            url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+            server.greeting = f"Serving {served.name} at {url}"
+            server.run([listener])
+    if engine.failure:
+        log.error("Error: %s", engine.failure)
+    return 1 if engine.failure else 0
+
+
+class Server(uvicorn.Server):
+    """Gives open requests until a deadline when it is told to stop, and stops when the engine fails."""
+
+    def __init__(self, app: FastAPI, shutdown_timeout: float) -> None:
+        config = uvicorn.Config(
+            app,
+            ws="none",
+            lifespan="on",
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=4096,
+            timeout_keep_alive=75,  # longer than clients keep idle connections, so that they close first
+            timeout_graceful_shutdown=int(shutdown_timeout) + 1 + _FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+        self._dispatcher: Dispatcher = app.state.dispatcher
+        self._shutdown_timeout = shutdown_timeout
+        self.greeting: str | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self.greeting:
+            log.info("%s", self.greeting)
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._dispatcher.failure:
+            self.config.timeout_graceful_shutdown = _FAREWELL_SECONDS
+            await asyncio.sleep(_FAREWELL_SECONDS)  # /health names the cause meanwhile
+            return True
+        return await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, does not raise the signal again afterwards. A second Ctrl-C ends the wait."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        reason = "the server is shutting down"
+        asyncio.get_running_loop().call_later(self._shutdown_timeout, self._dispatcher.fail_all, reason)
+        await super().shutdown(sockets)
+        if self.force_exit:
+            self._dispatcher.fail_all(reason)
+            await self.lifespan.shutdown()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind, protocol)  # IPv4, if the name has both kinds of address
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    return listener
+
+
+def _raise_file_limit() -> None:
+    """Each stream is an open file, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

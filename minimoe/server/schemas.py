@@ -1,0 +1,234 @@
+"""The bodies of requests. Null means absent, and unknown fields are ignored.
+
+Ranges that the Python API shares are checked there, by `SamplingParams`.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, Field, StrictInt, WithJsonSchema, model_validator
+
+from minimoe.server import bounds
+
+T = TypeVar("T")
+List = Annotated[list[T], Field(fail_fast=True)]  # or a million bad entries would make a million errors
+TokenIds = List[StrictInt]
+Object = dict[str, Any]
+
+
+def _shape(*required: str, **properties: Any) -> Object:
+    return {"type": "object", "required": list(required), "properties": properties}
+
+
+# Messages and tools stay as they came, because templates print them key by key. These only document them.
+_STRING = {"type": "string"}
+_PART = _shape("type", "text", type={"const": "text"}, text=_STRING)
+_CALL = _shape("function", id=_STRING, function=_shape("name", name=_STRING, arguments=_STRING))
+_FUNCTION = {"name": _STRING, "description": _STRING, "parameters": _shape(), "strict": {"type": "boolean"}}
+_MESSAGE = _shape(
+    "role",
+    role={"enum": ["system", "developer", "user", "assistant", "tool"]},
+    content={"anyOf": [_STRING, {"type": "array", "items": _PART}, {"type": "null"}]},
+    reasoning=_STRING,
+    tool_calls={"type": "array", "items": _CALL},
+    tool_call_id=_STRING,
+)
+_CHAT_TOOL = _shape("type", "function", type={"const": "function"}, function=_shape("name", **_FUNCTION))
+Message = Annotated[Object, WithJsonSchema(_MESSAGE)]
+ChatTool = Annotated[Object, WithJsonSchema(_CHAT_TOOL)]
+ResponsesTool = Annotated[Object, WithJsonSchema(_shape("type", type=_STRING, **_FUNCTION))]
+Mode = Literal["none", "auto", "required"]
+
+
+class Schema(BaseModel):
+    # Fields of OpenAI's or vLLM's that would change the answer, each with the value that would not.
+    unsupported: ClassVar[Object] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        fields = {name: value for name, value in fields.items() if value is not None}
+        for name in sorted(fields.keys() & cls.unsupported.keys()):
+            if fields[name] != cls.unsupported[name]:
+                hint = ": use structured_outputs" if name.startswith("guided_") else ""
+                raise ValueError(f"{name} is not supported{hint}")
+        return fields
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class StructuredOutputs(Schema):
+    unsupported = {"structural_tag": None, "whitespace_pattern": None, "disable_any_whitespace": False}
+
+    json_schema: str | Object | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: List[str] | None = None
+    json_object: bool | None = None
+    grammar: str | None = None
+
+
+class JsonSchema(Schema):
+    name: str | None = None
+    strict: bool | None = Field(None, description="A schema is enforced either way.")
+    definition: Object | None = Field(None, alias="schema")
+
+
+class ResponseFormat(JsonSchema):
+    """Chat puts the schema under `json_schema`, and Responses beside `type`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Addressed(Schema):
+    model: str | None = None
+
+
+class Sampled(Addressed):
+    """What all three generating routes take."""
+
+    unsupported = {
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar")),
+        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "logits_processors", "cache_salt")),
+        **dict.fromkeys(
+            ("use_beam_search", "include_stop_str_in_output", "return_tokens_as_token_ids"), False
+        ),
+        **dict.fromkeys(("best_of", "length_penalty"), 1),
+        "bad_words": [],
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=bounds.CHOICES)
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    min_tokens: int = Field(0, ge=0)
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, gt=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = None
+    stop: str | Annotated[List[str], Field(max_length=bounds.STOP_STRINGS)] = []
+    stop_token_ids: TokenIds = []
+    ignore_eos: bool = False
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, gt=0)
+    logit_bias: Object = Field({}, description="From token ids, as strings, to numbers from -100 to 100.")
+    prompt_logprobs: int | None = Field(None, ge=0)
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    structured_outputs: StructuredOutputs | None = None
+    response_format: ResponseFormat | None = None
+
+
+class CompletionRequest(Sampled):
+    unsupported = Sampled.unsupported | {"suffix": "", "prompt_embeds": None}
+
+    prompt: str | TokenIds | List[str] | List[TokenIds]
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0)
+    add_special_tokens: bool = True
+
+
+class Templated(Schema):
+    """What shapes a chat prompt, besides its messages and tools."""
+
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Object = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: List[Object] | None = None
+
+
+class FunctionName(Schema):
+    name: str
+
+
+class NamedChoice(Schema):
+    """Chat puts the name under `function`, and Responses beside `type`."""
+
+    type: Literal["function"]
+    function: FunctionName | None = None
+    name: str | None = None
+
+
+class Conversational(Sampled, Templated):
+    unsupported = Sampled.unsupported | {"chat_template": None, "add_special_tokens": False, "echo": False}
+
+    tool_choice: Mode | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0)
+
+
+class ChatRequest(Conversational):
+    unsupported = Conversational.unsupported | {
+        **dict.fromkeys(("audio", "function_call", "web_search_options", "moderation")),
+        **{"functions": [], "modalities": ["text"], "verbosity": "medium"},
+    }
+
+    messages: List[Message] = Field(min_length=1)
+    tools: List[ChatTool] = Field([], max_length=bounds.TOOLS)
+
+
+class TextPart(Schema):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"] = "text"
+    text: str
+
+
+class InputItem(Schema):
+    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | List[TextPart] = ""
+    summary: List[TextPart] = []
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str = "{}"
+    output: str | List[TextPart] = ""
+
+
+class Reasoning(Schema):
+    effort: str | None = None
+
+
+class TextOptions(Schema):
+    unsupported = {"verbosity": "medium"}
+
+    format: ResponseFormat | None = None
+
+
+class ResponsesRequest(Conversational):
+    unsupported = Conversational.unsupported | {
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation")),
+        **{"background": False, "truncation": "disabled", "context_management": []},
+    }
+
+    input: str | List[InputItem]
+    instructions: str | None = None
+    tools: List[ResponsesTool] = Field([], max_length=bounds.TOOLS)
+    max_output_tokens: int | None = Field(None, ge=0)
+    reasoning: Reasoning = Reasoning()
+    text: TextOptions = TextOptions()
+    include: List[str] = []
+    metadata: Object = {}
+    n: int = Field(1, ge=1, le=1, description="A response has no choices.")
+
+
+class TokenizeRequest(Addressed, Templated):
+    unsupported = {"chat_template": None}
+
+    prompt: str | None = None
+    messages: List[Message] | None = None
+    tools: List[ChatTool] = Field([], max_length=bounds.TOOLS)
+    add_special_tokens: bool | None = Field(None, description="By default, to a prompt but not to messages.")
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Addressed):
+    tokens: TokenIds

@@ -1,0 +1,147 @@
+"""The engine's process: token ids in, and one message of token ids out for each step.
+
+It is told the model and its options, and answers with the engine's limits or the reason for
+having none. It is then told the vocabulary, and starts stepping.
+"""
+
+import gc
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from minimoe.engine.outputs import Output
+from minimoe.server.wire import Abort, Frames, Submit, frame
+from minimoe.text.grammar import GrammarConstraint, Vocabulary
+
+if TYPE_CHECKING:
+    from minimoe.engine.engine import Engine
+
+HEARTBEAT_SECONDS = 0.25
+_COMPILE_POLL_SECONDS = 0.001
+
+
+class Worker:
+    def __init__(self, link: socket.socket, engine: "Engine", vocabulary: Vocabulary) -> None:
+        self._link, self._engine, self._vocabulary = link, engine, vocabulary
+        self._frames = Frames()
+        self._compilers = ThreadPoolExecutor(4)
+        self._compiling: list[tuple[Submit, Future[list[GrammarConstraint]]]] = []
+        self._awaiting_grammar: set[int] = set()  # request ids, less the aborted ones
+        self._refused: list[Output] = []
+
+    def run(self) -> None:
+        while True:
+            idle_wait = _COMPILE_POLL_SECONDS if self._compiling else HEARTBEAT_SECONDS
+            for command in self._receive(0 if self._engine.busy else idle_wait):
+                self._obey(command)
+            if self._compiling:
+                self._add_compiled()
+            outputs, self._refused = self._refused, []
+            if self._engine.busy:
+                outputs += self._engine.step()
+            # Plain tuples pickle several times faster than named ones.
+            self._link.sendall(frame(([tuple(output) for output in outputs], tuple(self._engine.stats()))))
+
+    def _receive(self, wait: float) -> list[Submit | Abort]:
+        if not select.select([self._link], [], [], wait)[0]:
+            return []
+        return self._frames.feed(_read(self._link))
+
+    def _obey(self, command: Submit | Abort) -> None:
+        if isinstance(command, Abort):
+            self._awaiting_grammar.difference_update(command.request_ids)
+            for request_id in command.request_ids:
+                self._engine.abort(request_id)
+        elif command.grammar is None:
+            for request_id in _request_ids(command):
+                self._add(command, request_id, None)
+        else:
+            self._awaiting_grammar.update(_request_ids(command))
+            compiled = self._compilers.submit(self._compile, command.grammar, len(_request_ids(command)))
+            self._compiling.append((command, compiled))
+
+    def _compile(self, grammar: str, count: int) -> list[GrammarConstraint]:
+        first = self._vocabulary.compile(grammar)
+        return [first, *(first.copy() for _ in range(count - 1))]
+
+    def _add_compiled(self) -> None:
+        jobs, self._compiling = self._compiling, []
+        for submit, compiled in jobs:
+            if not compiled.done():
+                self._compiling.append((submit, compiled))
+                continue
+            for i, request_id in enumerate(_request_ids(submit)):
+                if request_id in self._awaiting_grammar:
+                    self._awaiting_grammar.remove(request_id)
+                    if error := compiled.exception():
+                        self._refused.append(Output(request_id, [], "error", error=str(error)))
+                    else:
+                        self._add(submit, request_id, compiled.result()[i])
+
+    def _add(self, submit: Submit, request_id: int, constraint: GrammarConstraint | None) -> None:
+        prompt, choice = divmod(request_id - submit.first_id, submit.params.n)
+        try:
+            self._engine.add(
+                request_id, submit.prompts[prompt], submit.params, choice=choice, constraint=constraint
+            )
+        except ValueError as error:
+            self._refused.append(Output(request_id, [], "error", error=str(error)))
+
+
+def _request_ids(submit: Submit) -> range:
+    return range(submit.first_id, submit.first_id + len(submit.prompts) * submit.params.n)
+
+
+def _read(link: socket.socket) -> bytes:
+    if data := link.recv(1 << 18):
+        return data
+    raise ConnectionError("the server has gone")
+
+
+def _messages(link: socket.socket) -> Iterator[Any]:
+    frames = Frames()
+    while True:
+        yield from frames.feed(_read(link))
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)  # nothing is written to this pipe, so it returns when the parent's end closes
+    os._exit(0)
+
+
+def main(link: socket.socket) -> int:
+    # A service manager signals every process, but the parent still needs this one to finish requests.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    messages = _messages(link)
+    model, options, log_level = next(messages)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("minimoe").setLevel(log_level)
+
+    from minimoe.engine.engine import Engine  # takes seconds, in which the parent may go
+
+    try:
+        engine = Engine(model, options)
+    except (ValueError, OSError) as error:
+        link.sendall(frame(str(error)))
+        return 1
+    link.sendall(frame((engine.limits, engine.device.type)))
+    worker = Worker(link, engine, Vocabulary(*next(messages), engine.limits))
+    gc.freeze()  # or a full collection would walk all of torch in the middle of a step
+    worker.run()
+    return 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(socket.socket(fileno=int(sys.argv[1]))))
+    except ConnectionError:
+        os._exit(0)

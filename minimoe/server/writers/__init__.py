@@ -1,0 +1,1 @@
+"""Each route's reply, in its own JSON."""
