@@ -49,7 +49,8 @@ def clear_cut(logits, gating):
     ranks = grouped.topk(gating.group_top).values.sum(2)
     losers = ranks.argsort(dim=1, descending=True, stable=True)[:, gating.top_groups :, None]
     allowed = grouped.scatter(1, losers.expand(-1, -1, grouped.shape[2]), -math.inf).flatten(1)
-    clear = apart(ranks, gating.top_groups) & apart(allowed, gating.k)
+    padding = logits.isnan().all(1)
+    clear = padding | apart(ranks, gating.top_groups) & apart(allowed, gating.k)
     assert (~clear).sum() <= 1 + 0.05 * len(logits), "these inputs leave too little to check"
     return clear
 
@@ -57,7 +58,7 @@ def clear_cut(logits, gating):
 def check_route(logits, gating, live=None):
     weights, experts = kernels.route(logits, gating, live=live)
     want_weights, want_experts = reference.route(logits, gating, live=live)
-    clear = clear_cut(logits.nan_to_num(), gating)
+    clear = clear_cut(logits, gating)
     assert_equal(experts[clear], want_experts[clear], "experts")
     assert_close(weights[clear], want_weights[clear], name="weights")
 
@@ -175,7 +176,7 @@ def check_add_norm_route(router, tokens, live=None, prefetch=False):
     want_experts[(want_experts < held.start) | (want_experts >= held.stop)] = -1
     experts = torch.searchsorted(order.offsets, order.rows.contiguous(), right=True).int() - 1
     experts = torch.where(order.rows < 0, -1, experts + held.start)
-    clear = clear_cut(logits.nan_to_num(), router.gating)
+    clear = clear_cut(logits, router.gating)
     assert_equal(experts[clear], want_experts[clear], "experts")
     assert_close(weights[clear], want_weights[clear], noise=1e-4, name="weights")  # exp of a long sum
     assert_same_order(order, reference.order_rows(experts, len(held), first=held.start))
