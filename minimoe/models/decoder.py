@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from minimoe import kernels
+from minimoe.kernels.types import PackedWeights
 from minimoe.models.attention import GroupedAttention, LatentAttention
 from minimoe.models.batch import Batch, CacheSpec
 from minimoe.models.feed_forward import Dense, Experts
@@ -53,7 +54,7 @@ class Decoder:
     @property
     def nbytes(self) -> int:
         """The memory that the weights take, counting shared tensors once."""
-        return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in _tensors(self)})
+        return sum(dict(_holdings(self)).values())
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """Run one step, writing to each layer's cache. Return the normed hidden states [tokens, hidden]."""
@@ -77,11 +78,14 @@ class Decoder:
         return kernels.linear(hidden, self.head, out_dtype=torch.float32, prefetch=True)[:, : self.vocab_size]
 
 
-def _tensors(part: object) -> Iterator[Tensor]:
+def _holdings(part: object) -> Iterator[tuple[object, int]]:
+    """Each owner of memory within `part`, and its size."""
     if isinstance(part, Tensor):
-        yield part
+        yield part.untyped_storage(), part.untyped_storage().nbytes()
+    elif isinstance(part, PackedWeights):
+        yield id(part), part.nbytes
     elif is_dataclass(part):
-        yield from _tensors(list(vars(part).values()))
+        yield from _holdings(list(vars(part).values()))
     elif isinstance(part, list | tuple):
         for item in part:
-            yield from _tensors(item)
+            yield from _holdings(item)

@@ -89,7 +89,7 @@ class Weights:
         self, stack: Matrix, bias: Tensor | None = None, activation: SwiGLU | None = None
     ) -> PackedWeights:
         values, scales = stack
-        if self.survey:
+        if self.survey or (scales is None and self.dtype == torch.float32):  # packing serves bf16 products
             groups, rows, columns = values.shape
             return PackedWeights("plain", (groups, rows, columns), activation, values, scales, bias)
         return kernels.pack_weights(values, scales, bias, activation=activation, block=(_FP8_ROWS, FP8_BLOCK))

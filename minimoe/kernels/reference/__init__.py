@@ -1,7 +1,7 @@
 """Each operator's twin in plain torch: its specification, its tests' oracle, and the CPU back end.
 
 Twins take the operators' arguments, on any device, and leave checking them to the operators.
-They compute in float32 and round once, but for the CPU's bf16 products (see `linear`).
+They compute in float32 and round once, but for the CPU's bf16 products (see product.py).
 """
 
 from minimoe.kernels.reference.attention import attention, plan_attention

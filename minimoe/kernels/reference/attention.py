@@ -7,7 +7,7 @@ from torch import Tensor
 
 from minimoe.kernels.types import PAGE_SIZE, AttentionPlan
 
-_SCORES = 1 << 22  # scores held at a time: a long prompt's queries are taken in runs
+_CPU_SCORES, _GPU_SCORES = 1 << 19, 1 << 26  # held at a time: a long prompt's queries are taken in runs
 
 
 def plan_attention(
@@ -24,7 +24,7 @@ def plan_attention(
     latent: bool = False,
 ) -> AttentionPlan:
     """Record a step's rows. Plain torch needs no work lists."""
-    return AttentionPlan(starts, lengths, slots, page_table, window, heads, kv_heads, tokens)
+    return AttentionPlan(starts, lengths, slots, page_table, window, heads, kv_heads, tokens, latent)
 
 
 def _read(cache: Tensor, pages: Tensor, begin: int, end: int, value_dim: int | None) -> tuple[Tensor, Tensor]:
@@ -43,11 +43,12 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, window: int | None, sinks: 
     tokens, heads, size = q.shape
     kv_heads, length, _ = keys.shape
     scores = (q.transpose(0, 1).reshape(kv_heads, -1, size) @ keys.mT).view(heads, tokens, length)
-    positions = torch.arange(length, device=q.device)
-    behind = positions[-tokens:, None] - positions
-    scores[..., -tokens:].masked_fill_(behind[:, -tokens:] < 0, -math.inf)
-    if window is not None:
-        scores.masked_fill_(behind >= window, -math.inf)
+    if tokens > 1:
+        ahead = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).triu(1)
+        scores[..., -tokens:].masked_fill_(ahead, -math.inf)
+    if window is not None and length > window:
+        positions = torch.arange(length, device=q.device)
+        scores.masked_fill_(positions[-tokens:, None] - positions >= window, -math.inf)
     shares = scores.softmax(-1)
     out = (shares.view(kv_heads, -1, length) @ values).view(heads, tokens, -1)
     if sinks is not None:  # one more logit, with no value, takes its share
@@ -75,7 +76,7 @@ def attention(
         reach = (plan.window or length) - 1  # earlier positions that a query sees
         begin = max(0, length - (end - start) - reach)
         keys, values = _read(cache, plan.page_table[slot], begin, length, value_dim)
-        run = max(16, _SCORES // (q.shape[1] * keys.shape[1]))
+        run = max(16, (_CPU_SCORES if q.is_cpu else _GPU_SCORES) // (q.shape[1] * keys.shape[1]))
         for first in range(start, end, run):
             last = min(first + run, end)
             seen = slice(max(0, keys.shape[1] - (end - first) - reach), keys.shape[1] - (end - last))

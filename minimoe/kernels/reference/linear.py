@@ -2,16 +2,28 @@
 
 import functools
 import itertools
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from minimoe.kernels.reference.product import product, to_blocked
 from minimoe.kernels.types import PackedWeights, SwiGLU
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # an MXFP4 code's magnitude; bit 3 is its sign
-_FEW_ROWS = 3  # up to here reading the weights bounds a product, so even emulated bf16 beats widening them
-_WIDENED = 1 << 20  # weights widened to float32 at a time on the CPU, so that they stay in its cache
+_ACTIVATED = 256  # rows gathered for one pass of the activation: few calls, and still in the CPU's cache
+
+
+@dataclass(frozen=True)
+class _Blocked(PackedWeights):
+    """Plain matrices in the layout of a CPU's bf16 instructions. `data` is empty."""
+
+    matrices: tuple[Tensor, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(matrix.nbytes for matrix in self.matrices)
 
 
 def pack_weights(
@@ -22,8 +34,11 @@ def pack_weights(
     activation: SwiGLU | None = None,
     block: tuple[int, int] = (128, 128),
 ) -> PackedWeights:
-    """Wrap a stack of matrices without copying it. The weight's type gives the format."""
+    """Wrap a stack of matrices, whose type gives the format. Only a CPU with bf16 instructions copies any."""
     groups, rows, columns = weight.shape
+    if matrices := to_blocked(weight):
+        empty = weight.new_empty(0)
+        return _Blocked("plain", (groups, rows, columns), activation, empty, bias=bias, matrices=matrices)
     kind: Literal["plain", "mxfp4", "fp8"] = "plain"
     if weight.dtype == torch.uint8:
         kind, columns = "mxfp4", 2 * columns
@@ -42,6 +57,8 @@ def _code_pairs(device: torch.device) -> Tensor:
 
 def _matrix(weights: PackedWeights, group: int) -> Tensor:
     """One group's matrix: as stored if it is plain, else decoded to float32."""
+    if isinstance(weights, _Blocked):
+        return weights.matrices[group]
     data = weights.data[group]
     if weights.scales is None:
         return data
@@ -54,27 +71,8 @@ def _matrix(weights: PackedWeights, group: int) -> Tensor:
     return data.float().mul_(scales[:rows, :columns])
 
 
-@functools.cache
-def _has_bf16_instructions() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias`, summed in float32.
-
-    A CPU multiplies bf16 operands as they are where that is faster, which rounds the sums to bf16.
-    """
-    if not x.is_cpu:
-        y = x.float() @ weight.float().T
-    elif x.dtype == weight.dtype and (
-        x.dtype == torch.float32 or len(x) <= _FEW_ROWS or _has_bf16_instructions()
-    ):
-        y = torch.nn.functional.linear(x, weight)
-    else:
-        x = x.float()
-        parts = [x @ part.float().T for part in weight.split(max(1, _WIDENED // weight.shape[1]))]
-        y = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-    return y if bias is None else y.float() + bias
+    return product(x, weight) if bias is None else product(x, weight).float() + bias
 
 
 def _activate(y: Tensor, activation: SwiGLU | None) -> Tensor:
@@ -103,10 +101,14 @@ def grouped_linear(
     count = len(x if source is None else source)
     bounds = [0, count] if offsets is None else offsets.tolist()
     out = x.new_empty(count, weights.shape[1] // (2 if weights.activation else 1))
+    rows = x if source is None else x.index_select(0, source[: bounds[-1]])
+    done, products = bounds[0], []
     for group, (start, end) in enumerate(itertools.pairwise(bounds)):
         if start < end:
-            rows = x[start:end] if source is None else x.index_select(0, source[start:end])
-            out[start:end] = _activate(_group_product(rows, weights, group), weights.activation)
+            products.append(_group_product(rows[start:end], weights, group))
+            if end - done >= _ACTIVATED or end == bounds[-1]:
+                out[done:end] = _activate(torch.cat(products), weights.activation)
+                done, products = end, []
     return out
 
 

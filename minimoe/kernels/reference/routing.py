@@ -8,6 +8,8 @@ from torch import Tensor
 from minimoe.kernels.reference.norm import add_rms_norm
 from minimoe.kernels.types import Gating, Router, RowOrder
 
+_SUMMED = 32  # tokens whose rows are summed at a time, so that they stay in the CPU's cache
+
 
 def _ranks(scores: Tensor) -> Tensor:
     """Finite sort keys in the scores' order, with NaN last, so that -inf is free to mean "never"."""
@@ -64,10 +66,14 @@ def permute(x: Tensor, experts: Tensor, num_experts: int, *, first: int = 0) -> 
 
 
 def _weighted_sum(rows: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    total = rows.new_zeros((len(index), rows.shape[1]), dtype=torch.float32)
-    for row, weight in zip(index.T, weights.T, strict=True):
-        term = rows.index_select(0, row.clamp(min=0)) * weight[:, None]
-        total += term.masked_fill_(row[:, None] < 0, 0)
+    total = rows.new_empty((len(index), rows.shape[1]), dtype=torch.float32)
+    for start in range(0, len(index), _SUMMED):
+        tokens = slice(start, start + _SUMMED)
+        terms = rows.index_select(0, index[tokens].flatten().clamp(min=0)).float()
+        terms = terms.view(*index[tokens].shape, rows.shape[1]).mul_(weights[tokens, :, None])
+        if (skipped := index[tokens] < 0).any():
+            terms[skipped] = 0
+        torch.sum(terms, 1, out=total[tokens])
     return total
 
 

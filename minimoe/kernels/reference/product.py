@@ -1,0 +1,70 @@
+"""One matrix product, by whichever of torch's routes suits the device, the types and the row count."""
+
+import functools
+import threading
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_FEW_ROWS = 3  # up to here reading the weights bounds a product, so even emulated bf16 beats widening them
+_WIDENED = 1 << 20  # weights widened to float32 at a time, so that they stay in the CPU's cache
+_BLOCKED = 1 << 18  # smaller matrices gain too little from oneDNN's layout to pay for its padding
+_onednn_switch = threading.Lock()
+
+
+@functools.cache
+def _has_bf16_instructions() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def to_blocked(stack: Tensor) -> tuple[Tensor, ...]:
+    """Each matrix in oneDNN's own layout, where that is faster; else nothing.
+
+    oneDNN reorders a plain matrix in every call, which for up to 16 rows takes as long as the product.
+    """
+    if (
+        stack.is_cpu
+        and stack.dtype == torch.bfloat16
+        and stack[0].numel() >= _BLOCKED
+        and _has_bf16_instructions()
+    ):
+        return tuple(torch.ops.mkldnn._reorder_linear_weight(matrix, 16) for matrix in stack)
+    return ()
+
+
+def _without_onednn(x: Tensor, weight: Tensor) -> Tensor:
+    """For one row, torch's own loop is twice as fast as oneDNN. Only a global switch selects it."""
+    with _onednn_switch:
+        enabled = torch._C._get_mkldnn_enabled()
+        torch._C._set_mkldnn_enabled(False)
+        try:
+            return functional.linear(x, weight)
+        finally:
+            torch._C._set_mkldnn_enabled(enabled)
+
+
+def _with_onednn(x: Tensor, weight: Tensor) -> Tensor:
+    """oneDNN compiles and keeps code for every shape, so round the rows up to one of a few sizes."""
+    rows = len(x)
+    if rows > 16 and (padding := -rows % (1 << max(2, rows.bit_length() - 4))):
+        x = functional.pad(x, (0, 0, 0, padding))
+    if weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")[:rows]
+    return functional.linear(x, weight)[:rows]
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, summed in float32.
+
+    A CPU multiplies bf16 operands as they are where that is faster, and then the sums come rounded to bf16.
+    """
+    if x.is_cpu and x.dtype == weight.dtype == torch.bfloat16:
+        if len(x) > (0 if weight.is_mkldnn else 1) and _has_bf16_instructions():
+            return _with_onednn(x, weight)
+        if 0 < len(x) <= _FEW_ROWS:
+            return _without_onednn(x, weight)
+    x, weight = x.float(), weight.to_dense()
+    if not x.is_cpu or weight.dtype == torch.float32 or weight.numel() <= _WIDENED:
+        return x @ weight.float().T
+    return torch.cat([x @ part.float().T for part in weight.split(-(-_WIDENED // weight.shape[1]))], 1)

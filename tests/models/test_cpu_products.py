@@ -1,0 +1,28 @@
+"""Every route that a product takes on the CPU gives the same result."""
+
+import pytest
+import torch
+
+from minimoe import kernels
+from minimoe.kernels.reference import product
+
+
+@pytest.mark.parametrize("instructions", [True, False], ids=["as-detected", "no-bf16-instructions"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_routes_agree(monkeypatch, instructions, dtype):
+    if not instructions:
+        monkeypatch.setattr(product, "_has_bf16_instructions", lambda: False)
+    torch.manual_seed(0)
+    counts = [1, 0, 2, 3, 5, 17, 261]
+    weight = (torch.randn(len(counts), 1032, 1048) / 32).bfloat16()
+    x = torch.randn(sum(counts), 1056).to(dtype)[:, :1048]
+    offsets = torch.tensor([0, *counts]).cumsum(0).int()
+    pairs = list(zip(x.split(counts), weight, strict=True))
+    expected = torch.cat([rows.double() @ matrix.double().T for rows, matrix in pairs])
+
+    packed = kernels.pack_weights(weight)
+    assert packed.nbytes == weight.nbytes
+    for actual in kernels.grouped_linear(x, packed, offsets), torch.cat([kernels.linear(*p) for p in pairs]):
+        rounding = 2**-8 if dtype == torch.bfloat16 else 0
+        torch.testing.assert_close(actual.double(), expected, atol=2e-5, rtol=rounding)
+    assert torch.backends.mkldnn.enabled
