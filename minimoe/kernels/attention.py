@@ -134,10 +134,7 @@ class _LaunchShape(NamedTuple):
 
 
 def _prefill_consumers(card: jit.Target) -> int:
-    return _PREFILL[0] if card.hopper else 2
-
-
-_PREFILL = (2, 128, 1)
+    return 3 if card.hopper else 2
 
 
 def _launch_shape(plan: AttentionPlan, dim: int, card: jit.Target, items: int, prefill: bool) -> _LaunchShape:
@@ -153,7 +150,7 @@ def _launch_shape(plan: AttentionPlan, dim: int, card: jit.Target, items: int, p
         stages = min(_DECODE_STAGES, (card.shared_bytes - 1024) // (256 * dim))
         kernel = jit.Kernel("attention_decode.cu", f"decode_attention<{heads}, {stages}>")
         return _LaunchShape(kernel, (items, slices), 128, stages * 256 * dim)
-    consumers, keys, overlap = _PREFILL if card.hopper else (2, 4096 // dim, 0)
+    consumers, keys, overlap = (3, (96 if plan.window else 128) if dim == 64 else 64, 0) if card.hopper else (2, 4096 // dim, 0)
     stages = min(4, (card.shared_bytes - 2048) // (4 * keys * dim))
     kernel = jit.Kernel(
         "attention_prefill.cu", f"prefill_attention<{heads}, {consumers}, {keys}, {stages}, {overlap}>"

@@ -20,6 +20,7 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
   const int heads = min(16, (kv_head + 1) * kGroup - first_head);
   const uint32_t ring = aligned_shared() + warp * Stages * kStageBytes;
 
+  if (EARLY & 4) start_next_kernel();
   if (!a.prefetch) wait_for_inputs();
   for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
     const Work work = a.work[item];

@@ -32,6 +32,11 @@ struct PrefillAttention {
   __device__ static void produce(Stages ring, const AttentionArguments& a) {
     const int line = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
     each_item(a, [&](const Work& work, int kv_head) {
+      // The producer is an item ahead of the consumers, who read their queries straight into registers.
+      for (int i = threadIdx.x % 128; i < work.queries * kGroup * Dim / 64; i += 128) {
+        constexpr int kLines = kGroup * Dim / 64;
+        prefetch_line(a.q + (int64_t(work.token + i / kLines) * Heads + kv_head * kGroup) * Dim + i % kLines * 64);
+      }
       const bf16* own = a.cache + (kv_head * kPageSize + line) * Dim + column;
 #pragma unroll 1
       for (int first = work.first_page; first < work.end_page; first += kPages, ring.advance()) {

@@ -26,7 +26,8 @@ struct Tiling {
   static constexpr int kTokens = Tokens, kBands = Bands, kSplit = Split;
   static constexpr int kChunks = Chunks, kStages = Stages, kBlocks = Blocks;
   static constexpr int kTokenStep = Tokens <= 32 ? 8 : 16;
-  static constexpr int kConsumers = 128 * Bands * Split, kProducers = Tokens <= 16 ? 32 : 128;
+  static constexpr int kConsumers = 128 * Bands * Split, kGatherers = Tokens <= 32 ? 32 : 96;
+  static constexpr int kProducers = 32 + kGatherers;
   static constexpr int kThreads = kConsumers + kProducers;
 };
 
@@ -90,75 +91,75 @@ struct GroupedProduct {
     return aligned_shared() + T::kStages * kTokenBytes + (stage * T::kBands + band) * kBandBytes;
   }
 
+  // Where an item's weights start. A band past the end repeats the last, and is not stored.
+  __device__ static const uint8_t* band_source(const uint8_t* weights, const Item& item, int band) {
+    return weights + int64_t(item.group * M::kBands + min(item.first_band + band, M::kBands - 1)) * (kSteps * kBandBytes);
+  }
+
   __device__ static void load_weights(const Stages& ring, const uint8_t* weights, const Item& item, int step) {
-    const int thread = threadIdx.x - T::kConsumers;
-    const auto from = [&](int band) {  // a band past the end repeats the last, and is not stored
-      const int index = item.group * M::kBands + min(item.first_band + band, M::kBands - 1);
-      return weights + int64_t(index * kSteps + step) * kBandBytes;
-    };
     const uint64_t policy = l2_policy(T::kTokens <= 64);
 #if MINIMOE_HOPPER
-    if (thread % 32 == 0) {
-      for (int band = thread / 32; band < T::kBands; band += T::kProducers / 32) {
-        ring.copy_bulk(band_at(ring.stage, band), from(band), kBandBytes, policy);
+    if (elect_one()) {
+#pragma unroll
+      for (int band = 0; band < T::kBands; ++band) {
+        ring.copy_bulk(band_at(ring.stage, band), band_source(weights, item, band) + step * kBandBytes, kBandBytes, policy);
       }
     }
 #else
     for (int band = 0; band < T::kBands; ++band) {
-      for (int at = thread * 16; at < kBandBytes; at += T::kProducers * 16) {
-        copy_async(band_at(ring.stage, band) + at, from(band) + at, true, policy);
+      for (int at = lane_id() * 16; at < kBandBytes; at += 512) {
+        copy_async(band_at(ring.stage, band) + at, band_source(weights, item, band) + step * kBandBytes + at, true, policy);
       }
     }
 #endif
   }
 
-  // Eight threads copy one token's 128 bytes of a chunk, and share out the look-ups of their tokens' rows.
-  __device__ static void produce(Stages ring, const Table& table, const uint8_t* weights, Rows<const bf16> x,
-                                 const int* source) {
-    constexpr int kAtOnce = T::kProducers / 8, kPasses = ceil_div(T::kTokens, kAtOnce);
-    const int thread = threadIdx.x - T::kConsumers, piece = thread % 8, line = thread / 8;
-
-    int ahead = 0;  // stages whose weights are on their way before x is ready
-    if (blockIdx.x < table.items()) {
-      const Item item = table.item(blockIdx.x);
-      for (Stages early = ring; ahead < min(T::kStages, kSteps); ++ahead, early.advance()) {
-        load_weights(early, weights, item, ahead);
+  // One warp streams the weights. They do not depend on x, so it fills the ring before it waits for that.
+  __device__ static void produce_weights(Stages ring, const Table& table, const uint8_t* weights) {
+    for (int index = blockIdx.x; index < table.items(); index += gridDim.x) {
+      const Item item = table.item(index);
+#pragma unroll 1
+      for (int step = 0; step < kSteps; ++step, ring.advance()) {
+        if (ring.lap == 1 && ring.stage == 0) wait_for_inputs(), start_next_kernel();
+        ring.acquire();
+        load_weights(ring, weights, item, step);
+        ring.publish();
       }
     }
-    wait_for_inputs();
-    start_next_kernel();
+  }
 
-    for (int index = blockIdx.x; index < table.items(); index += gridDim.x, ahead = 0) {
+  // The other producer warps gather the tokens: eight threads copy one token's 128 bytes of a chunk.
+  // The loop over a stage has no branch, as one warp's serial latency would otherwise bound the product.
+  __device__ static void produce_tokens(Stages ring, const Table& table, Rows<const bf16> x, const int* source) {
+    constexpr int kAtOnce = T::kGatherers / 8, kPasses = ceil_div(T::kTokens, kAtOnce);
+    const int thread = threadIdx.x - T::kConsumers - 32, column = thread % 8 * 8, line = thread / 8;
+    for (int index = blockIdx.x; index < table.items(); index += gridDim.x) {
       const Item item = table.item(index);
-      int rows[ceil_div(kPasses, 8)];
+      uint32_t rows[kPasses];  // where each starts, in 16-byte units
 #pragma unroll
-      for (int i = 0; i < ceil_div(kPasses, 8); ++i) {
-        const int row = item.first_row + min((i * 8 + piece) * kAtOnce + line, item.tokens - 1);
-        rows[i] = source ? __ldcg(source + row) : row;
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = item.first_row + min(pass * kAtOnce + line, item.tokens - 1);
+        rows[pass] = (source ? __ldcg(source + row) : row) * uint32_t(x.stride / 8);
       }
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step, ring.advance()) {
+        const int first_column = step * T::kChunks * 64 + column;
+        const uint4* from = reinterpret_cast<const uint4*>(x.data + first_column);
+        // The swizzle repeats every 8 rows, so two addresses serve all passes.
+        const uint32_t to[2] = {token_tile(ring.stage).at(line, column), token_tile(ring.stage).at(line + kAtOnce, column)};
         ring.acquire();
-        if (step >= ahead) load_weights(ring, weights, item, step);
-        const int first_column = step * T::kChunks * 64 + piece * 8;
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          if (pass * kAtOnce >= item.tokens) break;
-          const int token = pass * kAtOnce + line;
-          const uint32_t row = __shfl_sync(kAllLanes, rows[pass / 8], pass % 8, 8);
-          const bf16* from = x.data + first_column + uint64_t(row) * uint32_t(x.stride);
-          if (token >= item.tokens) continue;
 #pragma unroll
           for (int chunk = 0; chunk < T::kChunks; ++chunk) {
             const bool inside = M::kColumns % 64 == 0 || first_column + chunk * 64 < M::kColumns;
-            copy_async(token_tile(ring.stage).at(token, chunk * 64 + piece * 8), from + (inside ? chunk * 64 : -first_column), inside);
+            copy_async_if(pass * kAtOnce < item.tokens - line, to[pass % 2] + (pass / 2 * 2 * kAtOnce + chunk * T::kTokens) * 128,
+                          from + rows[pass] + chunk * 8, inside);
           }
         }
         ring.publish();
       }
     }
-    commit_copies();
-    wait_for_copies<0>();
   }
 
   // One item's sums, by the narrowest product that holds its tokens.
@@ -175,6 +176,7 @@ struct GroupedProduct {
 #pragma unroll
       for (int i = 0; i < T::kChunks / T::kSplit; ++i) {
         const int chunk = i * T::kSplit + turn;
+        if (!(VAR & 16) && i >= 2) finish_mma<0, 1>(sums);  // two chunks' operands in registers are enough
         Format::decode(band_at(ring.stage, band) + chunk * kChunkBytes<Format>, warp % 4, a[i]);
         start_mma<N, false>(sums, a[i], Tile<T::kTokens>{token_tile(ring.stage).at(0, chunk * 64)});
       }
@@ -266,10 +268,18 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void grouped_linear(Rows<c
 
   constexpr bool kWide = T::kTokens > 128;  // the sums need the producers' registers
   if (warp_id() >= T::kConsumers / 32) {
-    if constexpr (kWide) set_registers<T::kBands == 3 ? 32 : 40>();
-    Product::produce(typename Product::Stages(barriers), table, weights, x, source);
+    if constexpr (kWide) set_registers<56>();
+    if (warp_id() == T::kConsumers / 32) {
+      Product::produce_weights(typename Product::Stages(barriers), table, weights);
+    } else {
+      wait_for_inputs();
+      start_next_kernel();
+      Product::produce_tokens(typename Product::Stages(barriers), table, x, source);
+    }
+    commit_copies();
+    wait_for_copies<0>();
   } else {
-    if constexpr (kWide) set_registers<T::kBands == 3 ? 160 : 232>();
+    if constexpr (kWide) set_registers<T::kBands == 3 ? 152 : 224>();
     wait_for_inputs();
     start_next_kernel();
     Product::consume(typename Product::Stages(barriers), table, bias, out, epilogue);

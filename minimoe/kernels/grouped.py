@@ -13,6 +13,9 @@ from minimoe.kernels.pack import FORMATS
 from minimoe.kernels.types import PackedWeights, SwiGLU
 
 
+_OVER = 1
+
+
 def grouped_linear(
     x: Tensor,
     weights: PackedWeights,
@@ -37,7 +40,7 @@ def grouped_linear(
     require(offsets is not None or groups == 1, f"offsets are needed for {groups} groups")
     if x.is_cpu:
         return reference.grouped_linear(x, weights, offsets, source)
-    require(x.stride(0) < 2**32, "x must have a row stride under 2^32")
+    require(len(x) * x.stride(0) < 2**35, "x must span less than 64 GiB")
 
     gated = weights.activation is not None
     out = x.new_empty(len(x if source is None else source), rows // 2 if gated else rows)
@@ -52,7 +55,7 @@ def grouped_linear(
     jit.launch(
         kernel,
         x.device,
-        min(most_items, card.processors * tiling.blocks),
+        min(most_items, card.processors * tiling.blocks * _OVER),
         tiling.threads,
         *(
             jit.rows(x),
@@ -82,7 +85,7 @@ class _Tiling(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 128 * self.bands * self.split + (32 if self.tokens <= 16 else 128)
+        return 128 * self.bands * self.split + (64 if self.tokens <= 32 else 128)
 
     def stage_bytes(self, chunk_bytes: int) -> int:
         return self.chunks * (128 * self.tokens + self.bands * chunk_bytes)
@@ -93,18 +96,25 @@ def _tiling(count: int, shape: tuple[int, int, int], chunk_bytes: int, card: jit
     groups, rows, columns = shape
     mean = count / groups
     busiest = count if groups == 1 else mean + 3 * mean**0.5  # larger groups take several items
+    all_chunks = -(-columns // 64)
 
-    def filled(tokens: int, bands: int, stage_weights: int, blocks: int, budget: int) -> _Tiling:
+    def filled(tokens: int, bands: int, stage_weights: int, blocks: int, most_split: int = 1) -> _Tiling:
         most = max(1, stage_weights // (bands * chunk_bytes))
-        chunks = max(n for n in range(1, most + 1) if -(-columns // 64) % n == 0)
-        tiling = _Tiling(tokens, bands, 1, chunks, 0, blocks)
-        room = min(budget, card.shared_bytes // blocks - 3072 - 8 * groups)
+        chunks = max(n for n in range(1, most + 1) if all_chunks % n == 0)
+        split = max(n for n in range(1, most_split + 1) if chunks % n == 0)
+        tiling = _Tiling(tokens, bands, split, chunks, 0, blocks)
+        room = card.shared_bytes // blocks - 3072 - 8 * groups - 256 * tokens * (split - 1)
+        room = min(room, 96 * 1024 if blocks == 2 else (32 if tokens == 8 else 56) * 1024 if blocks == 3 else room)
         return tiling._replace(stages=max(2, min(8, room // tiling.stage_bytes(chunk_bytes))))
 
+    if not card.hopper:
+        return filled(8 if busiest <= 8 else 32 if busiest <= 32 else 64, 2, 8500, 1)
     if busiest <= 8:
-        return filled(8, 1, 8500, 3, 48 * 1024)
+        if min(count, groups) * rows // 64 <= 264:
+            return filled(8, 1, 20000, 2, 3)
+        return filled(8, 1, 8500, 3)
     if busiest <= 32:
-        return filled(32, 1, 8500, 3, 72 * 1024)
-    if busiest <= 64 or not card.hopper:
-        return filled(64, 2, 8500, 2 if card.hopper else 1, card.shared_bytes)
-    return filled(256, 2, 0, 1, card.shared_bytes)
+        return filled(32, 1, 8500, 3)
+    if busiest <= 64:
+        return filled(64, 3, 20000, 1)
+    return filled(192, 3, 0, 1)

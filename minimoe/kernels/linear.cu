@@ -18,18 +18,19 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
   extern __shared__ uint4 ring[];
   __shared__ float2 partial[2][Warps][Halves * 32];
   const int warp = threadIdx.x / 32, g = lane_id() / 4, t = lane_id() % 4;
-  const int first_column = warp * kPieces * 32 + t * 8;
+  const int first_column = warp * (VAR & 4 ? 1 : kPieces) * 32 + t * 8;
+  constexpr int kStride = VAR & 4 ? Warps * 32 : 32;
   const uint64_t policy = l2_policy(true);
 
   const auto slot_at = [&](int slot) { return shared_address(ring + slot * Warps * 32 + threadIdx.x); };
   const auto request = [&](int slot, int tile, int piece) {  // `piece` may run on into later tiles
-    const int row = (tile + piece / kPieces * gridDim.x) * 8 + g, column = first_column + piece % kPieces * 32;
+    const int row = (tile + piece / kPieces * gridDim.x) * 8 + g, column = first_column + piece % kPieces * kStride;
     const bool inside = kEven || column < Columns;
     if (row < outputs) copy_async(slot_at(slot), weight[row] + (inside ? column : 0), inside, policy);
     commit_copies();
   };
   const auto read_x = [&](int piece, int half) {
-    const int token = half * 8 + g, column = first_column + piece * 32;
+    const int token = half * 8 + g, column = first_column + piece * kStride;
     const bool inside = token < tokens && (kEven || column < Columns);
     return inside ? __ldcg(reinterpret_cast<const uint4*>(x[token] + column)) : uint4{};
   };
@@ -37,6 +38,13 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
   if (!prefetch) wait_for_inputs();
 #pragma unroll
   for (int i = 0; i < Depth; ++i) request(i, blockIdx.x, i);
+#if MINIMOE_HOPPER
+  if ((VAR & 1) && warp == 0) {  // the rest of the first tiles, into the L2 cache
+    const int row = (blockIdx.x + (Depth / kPieces + lane_id() / 8) * gridDim.x) * 8 + lane_id() % 8;
+    if (row < outputs && lane_id() < (VAR & 2 ? 8 : 32)) asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(weight[row]), "r"(Columns * 2), "l"(policy));
+  }
+#endif
+  if (VAR & 8) start_next_kernel();
   wait_for_inputs();
   start_next_kernel();
 

@@ -74,8 +74,9 @@ __global__ __launch_bounds__(Threads) void unpermute_norm(Rows<const T> rows, Ro
                                                           float eps) {
   using Row = BlockRow<Width, Lanes, Threads>;
   const int token = blockIdx.x;
+  if (EARLY & 2) start_next_kernel();
   // Prefetches are safe before the wait, and the weight is cold: a whole step's reads came since its last use.
-  Row::each([&](int, int column) { asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + column)); });
+  Row::each([&](int, int column) { prefetch_line(weight + column); });
   wait_for_inputs();
   start_next_kernel();
 

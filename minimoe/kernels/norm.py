@@ -15,7 +15,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     `x` is `[tokens, width]` in bf16, fp16 or float32, with a width up to 16,384; `weight` is
     `[width]`, in the same type or float32.
     """
-    check_norm(x, "x", None, weight, len(x))
+    check_norm(x, "x", None, weight)
     if x.is_cpu:
         return reference.rms_norm(x, weight, eps)
     y = x.new_empty(x.shape)
@@ -27,7 +27,7 @@ def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """Return `rms_norm(total)` and `total = residual + scale * x`. A residual of None is zero."""
-    check_norm(x, "x", residual, weight, len(x))
+    check_norm(x, "x", residual, weight)
     if x.is_cpu:
         return reference.add_rms_norm(x, residual, weight, eps, scale=scale)
     y, total = x.new_empty(x.shape), x.new_empty(x.shape)
@@ -62,7 +62,7 @@ def unpermute_add_rms_norm(
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm` of `unpermute`'s sum, in one pass and with no rounding in between."""
-    check_norm(rows, "rows", residual, weight, len(index))
+    check_norm(rows, "rows", residual, weight, index)
     _check_choices(rows, index, weights)
     if rows.is_cpu:
         return reference.unpermute_add_rms_norm(rows, index, weights, residual, weight, eps, scale=scale)
@@ -75,8 +75,10 @@ def unpermute_add_rms_norm(
     return y, total
 
 
-def check_norm(x: Tensor, name: str, residual: Tensor | None, weight: Tensor, tokens: int) -> None:
+def check_norm(x: Tensor, name: str, residual: Tensor | None, weight: Tensor, index: Tensor | None = None) -> None:
     _check_rows(x, name)
+    check("index", index, torch.int32, (None, None), x.device, strided=True)
+    tokens = len(x if index is None else index)
     check("residual", residual, x.dtype, (tokens, x.shape[1]), x.device, strided=True)
     check("weight", weight, FLOATS if x.is_cpu else (x.dtype, torch.float32), (x.shape[1],), x.device)
 

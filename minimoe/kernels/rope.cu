@@ -55,6 +55,7 @@ __global__ __launch_bounds__(Threads) void rope_and_store(Rows<const bf16> qkv, 
   const int64_t token = blockIdx.x;
   const int head = min(int(blockIdx.y * Threads + threadIdx.x) / kLanes, kAllHeads), column = threadIdx.x % kLanes * 8;
   const bool is_q = head < Heads, is_k = !is_q && head < Heads + KvHeads;
+  if (EARLY & 1) start_next_kernel();
   wait_for_inputs();
   start_next_kernel();
 

@@ -89,7 +89,7 @@ def add_norm_route(
     """
     gating, held, device, types = router.gating, router.held, x.device, activation_types(x)
     check("x", x, types, (None, None), device, strided=True)
-    check_norm(x, "x", residual, weight, len(x))
+    check_norm(x, "x", residual, weight)
     check("router.weight", router.weight, types, (None, x.shape[1]), device, aligned=True)
     (tokens, width), count = x.shape, len(router.weight)
     check("router.bias", router.bias, types, (count,), device)

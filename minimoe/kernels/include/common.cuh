@@ -14,6 +14,12 @@
 #define MINIMOE_HOPPER 0
 #endif
 
+#ifndef EARLY
+#define EARLY 7
+#endif
+#ifndef VAR
+#define VAR 0
+#endif
 namespace minimoe {
 
 using bf16 = __nv_bfloat16;
@@ -68,6 +74,8 @@ __device__ Vector<To, N> convert(const Vector<From, N>& from) {
   for (int i = 0; i < N; ++i) to[i] = To(float(from[i]));
   return to;
 }
+
+__device__ inline void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 // On Hopper a kernel may start while the one before it still runs. This returns when that one's
 // writes are visible; a kernel must call it before it writes anything, or reads what that one wrote.

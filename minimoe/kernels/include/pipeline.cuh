@@ -47,6 +47,13 @@ __device__ inline void copy_async(uint32_t to, const void* from, bool valid, uin
                : "memory");
 }
 
+// The same, or nothing at all if not `wanted`, with no branch.
+__device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from, bool valid) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
+               "l"(from), "r"(valid ? 16 : 0), "r"(int(wanted))
+               : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `Pending` of this thread's committed groups are in flight.
@@ -71,6 +78,15 @@ __device__ void set_registers() {
   }
 #endif
 }
+
+#if MINIMOE_HOPPER
+// True in one lane of the warp. Unlike a test of the lane, it tells the compiler that only one runs.
+__device__ inline bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+#endif
 
 // A thread's place in a ring of stages. Each stage has a "full" and an "empty" barrier. A producer
 // calls acquire, copies, publish, advance; a consumer calls wait, reads, release, advance.
