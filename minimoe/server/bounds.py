@@ -11,3 +11,4 @@ STOP_LENGTH = 1024  # characters
 TOOLS = 1024
 OPEN_SEQUENCES = 16384  # running and queued
 UNREAD_TOKENS = 4096  # of one streamed choice, beyond what the socket holds
+REPLY_ENTRIES = 1 << 23  # tokens and logprobs, in a reply that is not streamed

@@ -29,6 +29,7 @@ class Generation:
         self.choices, self.streams, self.constrained = choices, streams, constrained
         self.unfinished = len(choices)
         self.changed: dict[Choice, None] = {}  # in the order of their news
+        self.entries = 0  # tokens and logprobs gathered, if it does not stream
         self.error: ApiError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -41,6 +42,15 @@ class Generation:
             raise self.error
         changed, self.changed = self.changed, {}
         return changed
+
+    def count_entries(self, output: Output) -> None:
+        self.entries += len(output.token_ids)
+        for scored in output.logprobs, output.prompt_logprobs:
+            if scored and (last := scored[-1]):
+                self.entries += len(scored) * (1 + len(last.top_ids))
+        if self.entries > bounds.REPLY_ENTRIES:
+            message = f"the reply is over the limit of {bounds.REPLY_ENTRIES} tokens and logprobs: stream it"
+            raise ApiError(400, message)
 
     def wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -114,6 +124,8 @@ class Dispatcher:
         (metrics.between_tokens if choice.generated else metrics.first_token).observe(now - choice.last_time)
         choice.last_time = now
         choice.take(output)
+        if not generation.streams:
+            generation.count_entries(output)
         generation.changed[choice] = None
         if choice.finish_reason:
             del self._open[output.request_id]

@@ -74,8 +74,11 @@ class ServedModel:
                 self.tokenizer.encode(prompt, body.add_special_tokens) if type(prompt) is str else prompt
             )
             self.limits.check(ids[-1], params)
+        if (body.echo or body.return_token_ids) and sum(map(len, ids)) * body.n > bounds.REPLY_ENTRIES:
+            raise ValueError(f"the reply would repeat over {bounds.REPLY_ENTRIES} tokens: split the request")
         answer = _answer_form(body)
-        return Job(ids, params, self._raw_form, answer and partial(build_grammar, self._raw_form, (), answer))
+        grammar = partial(build_grammar, self._raw_form, (), answer) if answer else None
+        return Job(ids, params, self._raw_form, grammar)
 
     def chat_job(self, body: Conversational, messages: list[Object], tools: list[Object]) -> Job:
         self.check_name(body.model)

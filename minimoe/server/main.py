@@ -4,6 +4,7 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import os
 import resource
 import signal
 import socket
@@ -55,6 +56,8 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             log.warning("Warning: with no API key, anyone who can reach %s can use this server", address)
+        # Prompts are tokenised one at a time, which a hop to the library's own threads only delays.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         folder = resolve(model, weights=False)
         with closing(EngineProcess(model, options, engine_timeout)) as engine:
             tokenizer, defaults = Tokenizer(folder), sampling_defaults(folder)

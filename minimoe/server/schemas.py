@@ -5,7 +5,7 @@ Ranges that the Python API shares are checked there, by `SamplingParams`.
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt, WithJsonSchema, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, model_validator
 
 from minimoe.server import bounds
 
@@ -40,6 +40,7 @@ Mode = Literal["none", "auto", "required"]
 
 
 class Schema(BaseModel):
+    model_config = ConfigDict(frozen=True)  # so that a default is shared, not copied for each request
     # Fields of OpenAI's or vLLM's that would change the answer, each with the value that would not.
     unsupported: ClassVar[Object] = {}
 

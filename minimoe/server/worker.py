@@ -134,7 +134,8 @@ def main(link: socket.socket) -> int:
         link.sendall(frame(str(error)))
         return 1
     link.sendall(frame((engine.limits, engine.device.type)))
-    worker = Worker(link, engine, Vocabulary(*next(messages), engine.limits))
+    tokenizer_json, size = next(messages)
+    worker = Worker(link, engine, Vocabulary(tokenizer_json, size, engine.limits))
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     worker.run()
     return 0

@@ -4,9 +4,11 @@ The reasoning is a free part of that grammar, so the rules bind from where it en
 """
 
 import json
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
@@ -19,6 +21,11 @@ from minimoe.text.tokenizer import Tokenizer
 
 _WHITESPACE = r"[ \t\r\n]{1,32}"  # between JSON tokens: room to indent, but not to pad for ever
 _PARSER_LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the reply
+_LONGEST_SCHEMA, _LONGEST_PATTERN = 1 << 18, 1 << 16  # characters
+_STACK_BYTES = 1 << 29  # reserved, not used: enough for the deepest grammar of those lengths
+_stack_size_lock = threading.Lock()
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,17 +58,39 @@ def build_grammar(
     lark = form.lark(prompt_ids, rule, arguments, parallel=bool(calls and calls.parallel))
     main = {"lark_grammar": lark + "\nTEXT: /(.|\\n)*/"}
     grammar = json.dumps({"grammars": [main, *({**part, "name": name} for name, part in parts.items())]})
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_PARSER_LIMITS)
+    failed, messages = _on_deep_stack(
+        lambda: LLMatcher.validate_grammar_with_warnings(grammar, limits=_PARSER_LIMITS)
+    )
     if failed:
         raise ValueError(f"the schema or pattern cannot be enforced: {messages[0]}")
     return grammar
 
 
+def _on_deep_stack(work: Callable[[], T]) -> T:
+    """llguidance recurses along a chain of references, and overflowing a stack kills the process."""
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
+def _check_length(what: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise ValueError(f"{what} has {len(text)} characters, and the limit is {limit}")
+
+
 def _answer_grammar(answer: StructuredOutputsParams) -> dict[str, Any]:
+    _check_length("the pattern", answer.regex or answer.grammar or "", _LONGEST_PATTERN)
     if answer.regex is not None:
         text = grammar_from("regex", answer.regex)
     elif answer.choice is not None:
-        text = "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in answer.choice)
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in answer.choice)
+        _check_length("the list of choices", choices, _LONGEST_SCHEMA)
+        text = f"start: CHOICE\nCHOICE: {choices}"
     elif answer.grammar is not None:
         text = grammar_from("grammar", answer.grammar)
     else:
@@ -78,6 +107,7 @@ def _answer_grammar(answer: StructuredOutputsParams) -> dict[str, Any]:
 
 def _json_grammar(schema: Mapping[str, Any], lenient: bool) -> dict[str, Any]:
     """`lenient` passes over the keywords that no mask can enforce, where they would be refused."""
+    _check_length("the schema", json.dumps(dict(schema), ensure_ascii=False), _LONGEST_SCHEMA)
     options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
     return {"json_schema": {**schema, "x-guidance": options}}
 
@@ -120,7 +150,8 @@ class Vocabulary:
 
     def compile(self, grammar: str) -> GrammarConstraint:
         """Other threads run meanwhile."""
-        return GrammarConstraint(LLMatcher(self._tokens, grammar, log_level=0, limits=_PARSER_LIMITS))
+        matcher = _on_deep_stack(lambda: LLMatcher(self._tokens, grammar, log_level=0, limits=_PARSER_LIMITS))
+        return GrammarConstraint(matcher)
 
 
 class GrammarCompiler:

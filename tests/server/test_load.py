@@ -35,6 +35,14 @@ def test_a_client_that_stops_reading_is_dropped(scripted):
     assert b"tokens behind" in received
 
 
+def test_a_whole_reply_is_bounded(scripted, monkeypatch):
+    monkeypatch.setattr(bounds, "REPLY_ENTRIES", 10)
+    server = scripted()
+    assert "stream it" in server.post(CHAT, n=2).json()["error"]["message"]
+    assert "split" in server.post(COMPLETIONS, n=4, echo=True).json()["error"]["message"]
+    assert "error" not in server.post(CHAT, n=2, stream=True).text
+
+
 def test_a_full_queue_is_a_429(scripted, monkeypatch):
     monkeypatch.setattr(bounds, "OPEN_SEQUENCES", 3)
     server = scripted()

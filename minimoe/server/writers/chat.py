@@ -23,7 +23,7 @@ class ChatWriter(ChoicesWriter):
         return reply
 
     def _whole_entry(self, choice: Choice) -> Object:
-        message = {"role": "assistant", "content": None if choice.calls else ""} | _delta(choice)
+        message: Object = {"role": "assistant", "content": None if choice.calls else ""} | _delta(choice)
         for call in message.get("tool_calls", ()):
             del call["index"]
         return self._entry(choice, "message", message)

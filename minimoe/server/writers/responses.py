@@ -53,7 +53,7 @@ class ResponsesWriter(Writer):
             self._extra_fields |= extras
         if choice.logprobs:
             self._unsent_logprobs += chat_logprobs(self.model.tokenizer, choice.logprobs)
-        events = []
+        events: list[bytes] = []
         for kind, run in groupby(choice.pieces, itemgetter(0)):
             text = "".join([text for _, text in run])
             if kind == "call":
