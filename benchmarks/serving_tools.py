@@ -74,9 +74,11 @@ def add_stand_in_tokenizer(checkpoint: Path, out: Path) -> list[str]:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     for file in checkpoint.iterdir():
-        if file.name == "config.json" or "safetensors" in file.name:
+        if "safetensors" in file.name:
             (out / file.name).symlink_to(file.resolve())
-    size = json.loads((checkpoint / "config.json").read_text())["vocab_size"]
+    model = json.loads((checkpoint / "config.json").read_text())
+    size = model["vocab_size"]
+    (out / "config.json").write_text(json.dumps(model | {"eos_token_id": size - len(_MARKS)}))
     spellings = chain.from_iterable(product(ascii_lowercase, repeat=n) for n in range(1, 6))
     words = ["Ġ" + "".join(letters) for letters in islice(spellings, size - 256 - len(_MARKS))]
     vocabulary = {token: i for i, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), *words])}

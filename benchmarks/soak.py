@@ -1,0 +1,169 @@
+"""Wear a server down: a third of the clients leave at random, and a tenth send bad input.
+
+    python -m benchmarks.soak [--requests 10000]          # a small random model on the CPU
+    python -m benchmarks.soak CHECKPOINT --minutes 5      # gpt-oss, with no tokenizer, on the GPU
+
+The cache is small enough to force preemptions. It fails on a 5xx, a request that hangs, a page that
+is not given back, memory that grows, or a run with no preemption. Each tenth prints a JSON line.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count, islice, takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+import psutil
+
+from benchmarks.serving_tools import ServerProcess, add_stand_in_tokenizer, read_metrics, serving
+from tests.checkpoints import write_checkpoint
+
+
+class Load(NamedTuple):
+    device: str
+    clients: int
+    scale: int  # of the lengths of prompts and answers
+    slots: int
+    cache_tokens: int
+
+
+SMALL, LARGE = Load("cpu", 48, 1, 32, 1024), Load("cuda", 384, 12, 256, 32768)
+PATIENCE_SECONDS = 120
+GROWTH_MIB = 16  # allowed to each process, and to the GPU, over the second half
+SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
+TOOL = {"name": "check", "parameters": SCHEMA}
+OPTIONS: list[dict[str, Any]] = [
+    *({}, {"temperature": 0}, {"top_k": 5, "top_p": 0.9}, {"stop": [" a", "e"]}, {"prompt_logprobs": 1}),
+    *({"repetition_penalty": 1.2}, {"logit_bias": {"7": 5}}, {"structured_outputs": {"json": SCHEMA}}),
+]
+MISTAKES: list[dict[str, Any]] = [
+    *({"temperature": -1}, {"max_tokens": 10**6}, {"n": 0}, {"model": "other"}, {"stop": [1]}),
+    *({"logit_bias": {"9999999": 1}}, {"structured_outputs": {"regex": "("}}, {"best_of": 3}),
+]
+
+
+def draw_request(draw: random.Random, words: list[str], scale: int) -> tuple[str, dict[str, Any]]:
+    shared = words[: draw.choice([0, 64 * scale])]
+    text = "".join(shared + draw.choices(words, k=draw.randint(1, 40 * scale)))
+    bodies = {
+        "/v1/completions": {"prompt": [text] * draw.randint(1, 2), "logprobs": draw.choice([None, 2])},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": text}], "n": draw.randint(1, 2)},
+        "/v1/responses": {"input": text, "tools": [TOOL], "tool_choice": draw.choice(["auto", "required"])},
+    }
+    path = draw.choice(list(bodies))
+    common = {"max_tokens": draw.randint(1, 32 * scale), "stream": draw.random() < 0.6}
+    return path, bodies[path] | common | draw.choice(OPTIONS)
+
+
+async def one_client(
+    session: aiohttp.ClientSession, draw: random.Random, path: str, body: dict[str, Any], typical: float
+) -> str:
+    role = draw.random()
+    bad, leaves = role < 0.1, role > 2 / 3
+    data = json.dumps(body | draw.choice(MISTAKES) if bad else body)
+    if bad and draw.random() < 0.2:
+        data = data[: draw.randrange(len(data))]
+    try:
+        async with asyncio.timeout(draw.uniform(0, typical) if leaves else PATIENCE_SECONDS):
+            async with session.post(path, data=data) as response:
+                reply = await response.read()
+    except TimeoutError:
+        return "left" if leaves else "FAILED: hung"
+    if bad and 400 <= response.status < 500:
+        return "refused"
+    if bad or response.status != 200 or b'"error":{' in reply:
+        return f"FAILED: {response.status} {reply[-200:]!r}"
+    return "answered"
+
+
+async def run_clients(url: str, load: Load, numbers: Iterator[int], words: list[str]) -> Counter[str]:
+    outcomes: Counter[str] = Counter()
+    typical = 0.1  # half the seconds that an answer takes; a client that leaves does so sooner
+
+    async def keep_asking(session: aiohttp.ClientSession) -> None:
+        nonlocal typical
+        for number in numbers:
+            start, draw = time.monotonic(), random.Random(number)
+            outcome = await one_client(session, draw, *draw_request(draw, words, load.scale), typical)
+            outcomes[outcome] += 1
+            if outcome == "answered":
+                typical += 0.1 * ((time.monotonic() - start) / 2 - typical)
+
+    connector, headers = aiohttp.TCPConnector(limit=0), {"Content-Type": "application/json"}
+    async with aiohttp.ClientSession(url, connector=connector, headers=headers) as session:
+        await asyncio.gather(*(keep_asking(session) for _ in range(load.clients)))
+    return outcomes
+
+
+def settle(server: ServerProcess, load: Load) -> dict[str, float]:
+    """The server's state once it is idle, or has had ample time to be."""
+    held = ("sequences_running", "sequences_waiting", "cache_pages_used")
+    deadline = time.monotonic() + 10
+    while any(map((metrics := read_metrics(server.url)).get, held)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    http = psutil.Process(server.process.pid)
+    state = {name: metrics[name] for name in (*held, "generated_tokens_total", "preemptions_total")}
+    state["http_mib"] = http.memory_info().rss >> 20
+    state["engine_mib"] = http.children()[0].memory_info().rss >> 20
+    if load.device == "cuda":
+        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        state["gpu_mib"] = sum(map(int, subprocess.check_output(query).split()))
+    return state
+
+
+def tenth(numbers: Iterator[int], args: argparse.Namespace) -> Iterator[int]:
+    if args.minutes is None:
+        return islice(numbers, args.requests // 10)
+    end = time.monotonic() + 6 * args.minutes
+    return takewhile(lambda _: time.monotonic() < end, numbers)
+
+
+def find_problems(outcomes: Counter[str], states: list[dict[str, float]]) -> list[str]:
+    problems = [outcome for outcome in outcomes if outcome.startswith("FAILED")]
+    if any(s["sequences_running"] or s["sequences_waiting"] or s["cache_pages_used"] for s in states):
+        problems.append("an idle server held sequences or pages")
+    if not states[-1]["preemptions_total"]:
+        problems.append("no sequence was preempted")
+    growth = {name: states[-1][name] - states[4][name] for name in states[-1] if name.endswith("_mib")}
+    return problems + [f"{name} grew by {mib}" for name, mib in growth.items() if mib > GROWTH_MIB]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("checkpoint", type=Path, nargs="?")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--requests", type=int, default=10_000)
+    length.add_argument("--minutes", type=float, help="of new requests; each tenth then waits for its last")
+    args = parser.parse_args()
+    load = LARGE if args.checkpoint else SMALL
+    flags = f"--device={load.device} --max-num-seqs={load.slots} --kv-cache-tokens={load.cache_tokens}"
+    flags += f" --max-model-len={256 * load.scale}"
+    outcomes: Counter[str] = Counter()
+    numbers, states = count(), []
+    with tempfile.TemporaryDirectory() as weights, tempfile.TemporaryDirectory() as model:
+        checkpoint = args.checkpoint or write_checkpoint(weights, "gpt_oss")
+        words = add_stand_in_tokenizer(checkpoint, Path(model))
+        with serving(model, *flags.split()) as server:
+            try:
+                for _ in range(10):
+                    outcomes += asyncio.run(run_clients(server.url, load, tenth(numbers, args), words))
+                    states.append(settle(server, load))
+                    print(json.dumps({**outcomes, **states[-1]}), flush=True)
+            finally:
+                print(log := server.log, file=sys.stderr)
+    problems = find_problems(outcomes, states) + ["the server logged an exception"] * ("Traceback" in log)
+    print("\n".join(problems) or "passed")
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
