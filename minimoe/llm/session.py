@@ -34,9 +34,11 @@ class Session:
         show_notes()
         folder = resolve(model, weights=False)  # what is quick to fail comes before the weights
         self.defaults = sampling_defaults(folder)
-        tokenizer = Tokenizer(folder) if with_tokenizer else None
         from minimoe.engine.engine import Engine  # imports torch
+        from minimoe.models.loader import check_config
 
+        check_config(folder)  # or transformers would trip over it, and blame the tokenizer
+        tokenizer = Tokenizer(folder) if with_tokenizer else None
         self._engine = Engine(model, options)
         self.jobs = JobFactory(tokenizer, self._engine.limits)
         self._running: dict[int, Choice] = {}

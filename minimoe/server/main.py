@@ -60,6 +60,9 @@ def serve(
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         folder = resolve(model, weights=False)
         with closing(EngineProcess(model, options, engine_timeout)) as engine:
+            from minimoe.models.loader import check_config  # imports torch, while the engine starts
+
+            check_config(folder)  # or transformers would trip over it, and blame the tokenizer
             tokenizer, defaults = Tokenizer(folder), sampling_defaults(folder)
             limits = engine.wait_until_ready(tokenizer)
             served = ServedModel(served_model_name or model, tokenizer, limits, defaults)

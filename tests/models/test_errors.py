@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from minimoe.cli import main
 from minimoe.models import fit
 from minimoe.models.files import CheckpointError, resolve
 from minimoe.models.reader import Reader
@@ -72,6 +73,25 @@ def test_config(tmp_path, family, changes, words):
     folder = write_checkpoint(tmp_path, family)
     edit_config(folder, **changes)
     assert_refused(folder, str(folder), *words)
+
+
+@pytest.mark.parametrize(
+    ("command", "key", "value"),
+    [
+        (["generate", "dog"], "model_type", "llama4"),
+        (["generate", "dog"], "vocab_size", "515"),
+        (["chat"], "rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
+        (["compile", "--arch", "sm_90a"], "model_type", "llama4"),
+        (["serve", "--port", "0"], "model_type", "llama4"),
+    ],
+)
+def test_commands_blame_the_config_before_the_tokenizer(folder, capfd, command, key, value):
+    if "serve" in command:
+        pytest.importorskip("fastapi")
+    edit_config(folder, **{key: value})
+    assert main([*command, "--model", str(folder)]) == 1
+    [line] = capfd.readouterr().err.splitlines()
+    assert line.startswith(f"minimoe: error: {folder / 'config.json'}: {key}")
 
 
 @pytest.mark.parametrize(
