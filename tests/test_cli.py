@@ -150,11 +150,11 @@ def test_serve_and_compile_get_their_flags(monkeypatch):
     monkeypatch.setattr("minimoe.engine.precompile.compile_model", lambda *a: calls.append(a))
     monkeypatch.setenv("MINIMOE_API_KEY", "key")
     assert main(["serve", "a/b", "--port", "0", "--max-num-seqs", "4", "--no-enable-prefix-caching"]) == 3
-    assert main(["compile", "a/b", "--arch", "sm_89"]) == 0
+    assert main(["compile", "a/b", "--arch", "sm_89", "--tensor-parallel-size", "2"]) == 0
     (served, flags), compiled = calls
     assert served == ("a/b", EngineOptions(max_num_seqs=4, enable_prefix_caching=False))
     assert flags.items() >= {"host": "127.0.0.1", "port": 0, "api_key": "key"}.items()
-    assert compiled == ("a/b", "sm_89")
+    assert compiled == ("a/b", "sm_89", 2)
 
 
 def test_help_imports_nothing_heavy():

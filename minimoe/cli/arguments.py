@@ -50,6 +50,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_server_options(serve)
     precompile = command("compile", "fill the kernel cache for a model; needs no GPU and no weights")
     precompile.add_argument("--arch", required=True, help="the GPU's architecture, such as sm_90a")
+    for sub in (generate, chat, serve, precompile):
+        about = "split the model over this many GPUs (default: 1)"
+        sub.add_argument("--tensor-parallel-size", type=int, default=1, metavar="N", help=about)
     for sub in (generate, chat):
         _add_answer_options(sub)
     for sub in (generate, chat, serve):

@@ -16,6 +16,7 @@ from minimoe.cli.display import show_answer
 from minimoe.cli.prompt_file import Entry, read_entries, read_text
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
+from minimoe.engine.ranks import follow_if_launched
 from minimoe.llm.prompts import Job
 from minimoe.llm.results import RequestOutput
 from minimoe.llm.session import Session, show_notes
@@ -31,9 +32,10 @@ def run(args: Namespace) -> int:
     if args.command == "compile":
         from minimoe.engine.precompile import compile_model
 
-        compile_model(args.model, args.arch)
+        compile_model(args.model, args.arch, args.tensor_parallel_size)
         return 0
     options = EngineOptions(**{field.name: getattr(args, field.name) for field in fields(EngineOptions)})
+    follow_if_launched(args.model, options)  # only rank 0 reads prompts or takes the port
     if args.command == "serve":
         return _serve(args, options)
     SamplingParams(**_settings(args))  # a bad flag fails before the model loads

@@ -10,30 +10,34 @@ from minimoe.engine.loop import Loop
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.outputs import Constraint, Output, Stats
 from minimoe.engine.params import SamplingParams
+from minimoe.engine.ranks import follow_if_launched
+from minimoe.engine.ranks.leader import Leader
 from minimoe.engine.request import Request
 from minimoe.engine.scheduler import Scheduler
-from minimoe.engine.startup import choose_device, start_on_cpu, start_on_gpu
+from minimoe.engine.startup import choose_device, start
 from minimoe.models.files import resolve
 
 
 class Engine:
-    """Runs requests in batches: `add` them, then call `step` while it is `busy`. Not thread-safe."""
+    """Runs requests in batches: `add` them, then call `step` while it is `busy`. Not thread-safe.
 
-    def __init__(self, model: str, options: EngineOptions) -> None:
+    Once a rank of a split model has failed, `add`, `step` and `stats` raise `ChildProcessError`.
+    `as_rank` runs even a single rank through the collectives, which lets one GPU test NCCL.
+    """
+
+    def __init__(self, model: str, options: EngineOptions, *, as_rank: bool = False) -> None:
+        follow_if_launched(model, options)
         self.device = choose_device(options)
         self.folder = resolve(model)
         on_gpu = self.device.type == "cuda"
         self._on_device: AbstractContextManager = torch.cuda.device(self.device) if on_gpu else nullcontext()
+        self._leader = leader = Leader() if options.tensor_parallel_size > 1 or as_rank else None
         with self._on_device:
-            runner, pool, self.limits = (
-                start_on_gpu(self.folder, self.device, options)
-                if on_gpu
-                else start_on_cpu(self.folder, options)
-            )
+            runner, pool, self.limits = (leader.start if leader else start)(self.folder, self.device, options)
         self._scheduler = Scheduler(pool, runner.shapes.slots, self.limits.vocab_size)
-        self._loop = Loop(self._scheduler, runner, overlap=on_gpu)
-        self._free = weakref.finalize(self, runner.close)
-        self._free.atexit = False
+        self._loop = Loop(self._scheduler, leader or runner, overlap=on_gpu)
+        self._free = weakref.finalize(self, (leader or runner).close)
+        self._free.atexit = leader is not None  # its threads must end before the interpreter does
 
     def add(
         self,
@@ -69,6 +73,8 @@ class Engine:
         return self._scheduler.busy
 
     def stats(self) -> Stats:
+        if self._leader and self._free.alive:
+            self._leader.check()
         return self._scheduler.stats()
 
     def close(self) -> None:
@@ -78,3 +84,5 @@ class Engine:
     def _check_open(self) -> None:
         if not self._free.alive:
             raise RuntimeError("the engine is closed")
+        if self._leader:
+            self._leader.check()

@@ -18,6 +18,7 @@ class EngineOptions:
     gpu_memory_utilization: float | None = None  # the share of the card's memory that this engine may take
     kv_cache_tokens: int | None = None  # room for this many tokens in every layer
     enable_prefix_caching: bool = True
+    tensor_parallel_size: int = 1  # processes that the model is split over, each with a GPU of its own
 
     def __post_init__(self) -> None:
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(self.device)):
@@ -27,6 +28,7 @@ class EngineOptions:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, 1)
+        check_integer("tensor_parallel_size", self.tensor_parallel_size, 1)
         if self.gpu_memory_utilization is not None:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
             if self.kv_cache_tokens is not None:

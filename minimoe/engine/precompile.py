@@ -7,12 +7,18 @@ from minimoe.engine.startup import load
 from minimoe.engine.warmup import rehearse
 from minimoe.kernels import jit
 from minimoe.models.files import resolve
+from minimoe.models.group import Group
+from minimoe.models.loader import check_split
 
 
-def compile_model(model: str, arch: str) -> None:
-    """Compile every kernel that the model uses on `arch` with the default options."""
+def compile_model(model: str, arch: str, tensor_parallel_size: int = 1) -> None:
+    """Compile every kernel that any rank of the model uses on `arch` with the default options."""
+    options, size = EngineOptions(tensor_parallel_size=tensor_parallel_size), tensor_parallel_size
     folder = resolve(model, weights=False)
+    if size > 1:
+        check_split(folder, size)
     with jit.collecting(arch) as kernels:
-        runner, _ = load(folder, torch.device("meta"), EngineOptions())
-        rehearse(runner)
+        for rank in range(size):
+            runner, _ = load(folder, torch.device("meta"), options, Group(rank, size) if size > 1 else None)
+            rehearse(runner)
     jit.build(kernels, arch)

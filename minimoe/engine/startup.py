@@ -13,11 +13,13 @@ from minimoe.engine.limits import Limits
 from minimoe.engine.memory import GIB, GpuBudget
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.pages import PagePool, Paging
+from minimoe.engine.ranks.link import Link
 from minimoe.engine.runner import Runner
 from minimoe.engine.shapes import Shapes
 from minimoe.kernels import jit
 from minimoe.kernels.types import PAGE_SIZE
 from minimoe.models.files import read_json
+from minimoe.models.group import Group
 from minimoe.models.loader import load_model
 
 _log = logging.getLogger("minimoe")
@@ -30,13 +32,15 @@ class Started(NamedTuple):
     limits: Limits
 
 
-def choose_device(options: EngineOptions) -> torch.device:
-    """The device that the options name, once they are known to suit it."""
+def choose_device(options: EngineOptions, local_rank: int = 0) -> torch.device:
+    """The device that the options name for a machine's rank, once they are known to suit it."""
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cpu":
         if options.gpu_memory_utilization is not None:
             raise ValueError("gpu_memory_utilization needs a GPU: on the CPU, use kv_cache_tokens")
         return device
+    if device.index is None and options.tensor_parallel_size > 1:
+        device = torch.device("cuda", local_rank)
     if (device.index or 0) >= (found := torch.cuda.device_count()):
         raise ValueError(f'device "{device}" is not available: torch finds {found} CUDA devices')
     if options.dtype == "float32":
@@ -44,10 +48,12 @@ def choose_device(options: EngineOptions) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def load(folder: Path, device: torch.device, options: EngineOptions) -> tuple[Runner, Limits]:
+def load(
+    folder: Path, device: torch.device, options: EngineOptions, group: Group | None = None
+) -> tuple[Runner, Limits]:
     """Load the model, and apply the options that do not depend on memory."""
     dtype = None if options.dtype in (None, "auto") else getattr(torch, str(options.dtype))
-    model = load_model(folder, device, dtype)
+    model = load_model(folder, device, dtype, group)
     length = options.max_model_len or model.max_positions
     if length > model.max_positions:
         raise ValueError(f"max_model_len is {length}, and the model has {model.max_positions} positions")
@@ -59,38 +65,63 @@ def load(folder: Path, device: torch.device, options: EngineOptions) -> tuple[Ru
     return Runner(model, Shapes(slots, budget), length), limits
 
 
-def start_on_cpu(folder: Path, options: EngineOptions) -> Started:
-    runner, limits = load(folder, torch.device("cpu"), options)
+def start(folder: Path, device: torch.device, options: EngineOptions, link: Link | None = None) -> Started:
+    """Start the whole model or, with a `link`, this rank's share while the other ranks start theirs."""
+    if device.type == "cuda":
+        return _start_on_gpu(folder, device, options, link)
+    runner, limits = load(folder, device, options, link.group if link else None)
     return _add_cache(runner, limits, options, _CPU_CACHE_BYTES)
 
 
-def start_on_gpu(folder: Path, device: torch.device, options: EngineOptions) -> Started:
+def _start_on_gpu(folder: Path, device: torch.device, options: EngineOptions, link: Link | None) -> Started:
+    graphed = not (link and link.shares_card)
+    if not graphed:
+        if options.kv_cache_tokens is None:
+            raise ValueError(
+                f"ranks that share {device} need kv_cache_tokens: for a GPU each, leave device out"
+            )
+        _log.warning(f"The ranks share {device}, over Gloo and without graphs: that is slower than one rank")
     start, budget = time.perf_counter(), GpuBudget(options.gpu_memory_utilization)
     try:
-        runner, limits = load(folder, device, options)
+        runner, limits = load(folder, device, options, link.group if link else None)
         loaded = time.perf_counter()
-        with jit.collecting() as kernels:
-            warmup.rehearse(runner)
-        jit.build(kernels, jit.target(device).arch)
+        kernels = _compile(runner, link)
         built = time.perf_counter()
         needed, weights = budget.measure(runner, limits.max_logprobs), runner.model.nbytes
         room = (budget.allowed if options.kv_cache_tokens is None else budget.free) - needed
+        if link:  # the scheduler's page numbers serve every rank
+            room = link.least(room)
         _log.info(
             f"GPU memory: {budget.free / GIB:.1f} GiB free; weights take {weights / GIB:.1f}, "
             f"steps and graphs {(needed - weights) / GIB:.1f}, and {room / GIB:.1f} is left for the cache"
         )
         started = _add_cache(runner, limits, options, room)
-        warmup.capture_graphs(runner)
+        if graphed:
+            warmup.capture_graphs(runner)
     except torch.OutOfMemoryError as error:
         raise ValueError(
             f"the GPU's {budget.free / GIB:.1f} GiB of free memory cannot hold the weights and the largest "
             "step: free some, or lower max_num_batched_tokens and max_num_seqs"
         ) from error
     _log.info(
-        f"Start-up: {loaded - start:.1f} s for weights, {built - loaded:.1f} s for {len(kernels)} kernels, "
+        f"Start-up: {loaded - start:.1f} s for weights, {built - loaded:.1f} s for {kernels} kernels, "
         f"{time.perf_counter() - built:.1f} s for {len(runner.graphs)} graphs"
     )
     return started
+
+
+def _compile(runner: Runner, link: Link | None) -> int:
+    """Compile the kernels that the disk cache lacks, and count all. A machine's first rank goes first."""
+    if link:
+        link.barrier()  # NCCL would time out on a rank that is still reading
+    with jit.collecting() as kernels:
+        warmup.rehearse(runner)
+    for first in (True, False):
+        if first == (not link or link.place.local_rank == 0):
+            jit.build(kernels, jit.target(runner.device).arch)
+        if link:
+            link.barrier()
+    return len(kernels)
 
 
 def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int) -> Started:

@@ -20,13 +20,15 @@ class LLM:
     """A model, loaded in this process from a Hub name or a folder. Threads may share one.
 
     An option left at None is chosen for you. A bad request raises `ValueError` before any of its batch
-    is queued, and the engine goes on working.
+    is queued, and the engine goes on working. Under torchrun, with a `tensor_parallel_size`, only rank 0
+    returns from the constructor: the others work for it, and exit when it is closed.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str],
         *,
+        tensor_parallel_size: int = 1,
         device: str | None = None,
         dtype: str | None = None,
         max_model_len: int | None = None,
@@ -46,6 +48,7 @@ class LLM:
             gpu_memory_utilization=gpu_memory_utilization,
             kv_cache_tokens=kv_cache_tokens,
             enable_prefix_caching=enable_prefix_caching,
+            tensor_parallel_size=tensor_parallel_size,
         )
         self._session = Session(os.fspath(model), options, with_tokenizer=not skip_tokenizer_init)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from minimoe import kernels
 from minimoe.kernels.types import PAGE_SIZE, AttentionPlan
 from minimoe.models.batch import Batch, CacheSpec
+from minimoe.models.group import Group
 from minimoe.models.parts import Linear, Norm
 
 
@@ -36,6 +37,14 @@ def _pages(batch: Batch, group: int, heads: int, kv_heads: int, window: int | No
     return Pages(batch.positions, batch.locations[group], plan)
 
 
+def _norm_across(group: Group, qkv: Tensor, weights: tuple[Tensor, Tensor], eps: float) -> None:
+    """Norm queries and keys in place, over all ranks' heads. A mean of means allows for repeated KV heads."""
+    parts = qkv.split([len(weights[0]), len(weights[1]), len(weights[1])], 1)[:2]
+    means = group.sum(torch.stack([part.float().square().mean(1, keepdim=True) for part in parts]))
+    for part, factor, weight in zip(parts, torch.rsqrt(means / group.size + eps), weights, strict=True):
+        part.copy_(part * factor * weight)
+
+
 @dataclass(frozen=True)
 class GroupedAttention:
     """Attention in which several query heads may share a key and value head."""
@@ -52,6 +61,7 @@ class GroupedAttention:
     k_norm: Tensor | None = None
     eps: float = 0.0
     clip: float | None = None
+    norm_group: Group | None = None  # the ranks that a norm over the whole projection spans
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -61,14 +71,18 @@ class GroupedAttention:
         return _pages(batch, group, self.heads, self.kv_heads, self.window, latent=False)
 
     def __call__(self, x: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+        qkv, q_norm, k_norm = self.qkv(x), self.q_norm, self.k_norm
+        if self.norm_group and q_norm is not None and k_norm is not None:
+            _norm_across(self.norm_group, qkv, (q_norm, k_norm), self.eps)
+            q_norm = k_norm = None
         q = kernels.rope_and_store(
-            self.qkv(x),
+            qkv,
             pages.positions,
             self.cos_sin,
             cache,
             pages.locations,
-            q_norm=self.q_norm,
-            k_norm=self.k_norm,
+            q_norm=q_norm,
+            k_norm=k_norm,
             eps=self.eps,
             clip=self.clip,
         )

@@ -1,6 +1,6 @@
 """The parts that families share, built from the tensor names and config keys that they share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import torch
@@ -8,24 +8,31 @@ from torch import Tensor
 
 from minimoe.kernels.types import Gating, Router, SwiGLU
 from minimoe.models.attention import GroupedAttention, LatentAttention
+from minimoe.models.checkpoint import Shapes
 from minimoe.models.config import Config
 from minimoe.models.decoder import Decoder, Layer
 from minimoe.models.feed_forward import Dense, Experts
 from minimoe.models.files import CheckpointError
 from minimoe.models.parts import Linear, Norm
 from minimoe.models.rope import Rope, read_rope
+from minimoe.models.split import Dim, Span, Split, held
 from minimoe.models.weights import FP8_BLOCK, Matrix, Weights
 
 _HEAD_ROWS = 64  # the output matrix is padded to a multiple of this, which aligns each row of logits
+_DENSE_UNIT = 8  # the kernels take widths that are multiples of this
 
 LayerBuilder = Callable[[int, str], tuple[GroupedAttention | LatentAttention, Dense | Experts]]
 
 
 class Builder:
-    """What a family's `build` function works with. A `name` is a module's, such as "model.layers.0.mlp"."""
+    """What a family's `build` function works with. A `name` is a module's, such as "model.layers.0.mlp".
 
-    def __init__(self, config: Config, weights: Weights) -> None:
+    It builds one rank's share: a dimension that `split` has cut is a `Span`, and only that part is read.
+    """
+
+    def __init__(self, config: Config, weights: Weights, split: Split) -> None:
         self.config = config
+        self.split = split
         self.weights = weights
         self.checkpoint = weights.checkpoint
         self.hidden = config.size("hidden_size")
@@ -41,10 +48,21 @@ class Builder:
     def norm(self, name: str) -> Norm:
         return Norm(self.weights.vector(f"{name}.weight", self.hidden), self.config.number("rms_norm_eps"))
 
-    def linear(self, modules: dict[str, int], columns: int, *, bias: bool = False) -> Linear:
+    def linear(self, modules: Mapping[str, Dim], columns: Dim, *, bias: bool = False) -> Linear:
         """One product for modules that share an input, given with their rows."""
         matrix = self.weights.projection(modules, columns)
         return self.weights.linear(matrix, self.weights.bias(modules) if bias else None)
+
+    def output(self, name: str, columns: Span, *, bias: bool) -> Linear:
+        """The product that ends attention. The ranks' results are summed, so only the first adds the bias."""
+        if self.weights.quantization == "fp8" and columns.whole > FP8_BLOCK:
+            self.split.demand(
+                lambda size: (
+                    size == 1 or FP8_BLOCK % (part := columns.whole / size) == 0 or part % FP8_BLOCK == 0
+                ),
+                "a rank's heads would start within one FP8 block and end in another",
+            )
+        return self.linear({name: self.hidden}, columns, bias=bias and self.split.rank == 0)
 
     def attention(
         self,
@@ -65,7 +83,8 @@ class Builder:
         if size % 2:
             raise config.error(config.pick("head_dim", "hidden_size"), "RoPE needs heads of an even size")
         bias = config.flag("attention_bias")
-        rows = {"q": heads * size, "k": kv_heads * size, "v": kv_heads * size}
+        own, own_kv = self.split.heads(heads), self.split.kv_heads(kv_heads)
+        rows = {"q": own * size, "k": own_kv * size, "v": own_kv * size}
         q_norm, k_norm = (
             vector(f"{name}.{x}_norm.weight", size if qk_norm == "head" else rows[x]) if qk_norm else None
             for x in "qk"
@@ -73,20 +92,22 @@ class Builder:
         return GroupedAttention(
             cos_sin=self.rope(size)[1],
             qkv=self.linear({f"{name}.{x}_proj": rows[x] for x in "qkv"}, self.hidden, bias=bias),
-            out=self.linear({f"{name}.o_proj": self.hidden}, heads * size, bias=bias),
-            heads=heads,
-            kv_heads=kv_heads,
+            out=self.output(f"{name}.o_proj", own * size, bias=bias),
+            heads=held(own),
+            kv_heads=held(own_kv),
             scale=size**-0.5 if scale is None else scale,
             window=window,
-            sinks=vector(f"{name}.sinks", heads, torch.float32) if sinks else None,
+            sinks=vector(f"{name}.sinks", own, torch.float32) if sinks else None,
             q_norm=q_norm,
             k_norm=k_norm,
             eps=config.number("rms_norm_eps"),
             clip=clip,
+            norm_group=self.split.group if qk_norm == "projection" else None,
         )
 
     def dense(self, name: str, inner: int) -> Dense:
-        gate_up, down = self._mlp(name, inner)
+        unit = FP8_BLOCK if self.weights.quantization == "fp8" and inner > FP8_BLOCK else _DENSE_UNIT
+        gate_up, down = self._mlp(name, self.split.deal(inner, "columns of a dense layer", unit))
         return Dense(self.weights.pack(gate_up.stack(1), None, SwiGLU()), self.weights.pack(down.stack(1)))
 
     def router(self, name: str, count: int, gating: Gating, *, bias: bool = False) -> Router:
@@ -97,7 +118,7 @@ class Builder:
         offsets = self.weights.vector(f"{name}.bias", count) if bias else None
         if offsets is not None and offsets.dtype != weight.dtype:
             weight = weight.to(offsets.dtype)
-        return Router(weight, offsets, gating, range(count + gating.shared))
+        return Router(weight, offsets, gating, self.split.deal(count + gating.shared, "experts").indices)
 
     def experts(
         self,
@@ -113,16 +134,20 @@ class Builder:
 
         The MLP named `shared` is cut into `router.gating.shared` more experts of the same size.
         """
-        count, extra, hidden = len(router.weight), router.gating.shared, self.hidden
+        count, hidden = len(router.weight), self.hidden
+        own = Span(count + router.gating.shared, router.held.start, router.held.stop)
+        routed, extra = own.within(0, count), own.within(count, router.gating.shared)
         stacks = fused or (f"{name}.gate_up_proj", f"{name}.down_proj")
-        gate_up: dict[str, tuple[int, ...]] = {stacks[0]: (count, 2 * inner, hidden)}
-        down: dict[str, tuple[int, ...]] = {stacks[1]: (count, hidden, inner)}
+        gate_up: Shapes = {stacks[0]: (routed, 2 * inner, hidden)}
+        down: Shapes = {stacks[1]: (routed, hidden, inner)}
         if not fused and not any(map(self.checkpoint.has, stacks)):
-            gate_up = {f"{name}.{e}.{m}.weight": (inner, hidden) for e in range(count) for m in modules[:2]}
-            down = {f"{name}.{e}.{modules[2]}.weight": (hidden, inner) for e in range(count)}
-        first = self.weights.matrix(gate_up, spare_rows=extra * 2 * inner).stack(count + extra)
-        second = self.weights.matrix(down, spare_rows=extra * hidden).stack(count + extra)
-        if shared and extra:
+            # A rank that has only shared experts reads no row of expert 0, which still gives the format.
+            numbers, each = routed.indices or [0], Span(1, 0, min(held(routed), 1))
+            gate_up = {f"{name}.{e}.{m}.weight": (each * inner, hidden) for e in numbers for m in modules[:2]}
+            down = {f"{name}.{e}.{modules[2]}.weight": (each * hidden, inner) for e in numbers}
+        first = self.weights.matrix(gate_up, spare_rows=held(extra) * 2 * inner).stack(held(own))
+        second = self.weights.matrix(down, spare_rows=held(extra) * hidden).stack(held(own))
+        if shared and held(extra):
             self._append_shared(shared, extra, first, second)
         return Experts(router, self.weights.pack(first, None, SwiGLU()), self.weights.pack(second))
 
@@ -152,35 +177,47 @@ class Builder:
             norm = Norm(norm.weight.float() * logits_scale, norm.eps)
 
         vocab = config.size("vocab_size")
-        names = "model.embed_tokens.weight", "lm_head.weight"
-        tied = config.flag("tie_word_embeddings")
-        source = checkpoint.pick(*names) if tied else names[1]
-        head = self.weights.plain({source: (vocab, self.hidden)}, spare_rows=-vocab % _HEAD_ROWS)
-        head[vocab:].zero_()
-        embedding = head if tied else self.weights.plain({names[0]: (vocab, self.hidden)})
+        embedding, head = self._token_matrices(vocab)
         checkpoint.skip(r"lm_head\.weight|.*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
         for index in range(config.size("num_nextn_predict_layers", 0, least=0)):
             checkpoint.skip(rf"model\.layers\.{len(layers) + index}\..*")
-        return Decoder(
-            embedding, layers, norm, head, vocab, self.weights.dtype, embedding_scale, residual_scale
-        )
+        scales = embedding_scale, residual_scale
+        return Decoder(embedding, layers, norm, head, vocab, self.weights.dtype, *scales, self.split.group)
 
-    def _mlp(self, name: str, inner: int) -> tuple[Matrix, Matrix]:
+    def _token_matrices(self, vocab: int) -> tuple[Tensor, Tensor]:
+        """The whole embedding, and this rank's rows of the output matrix: as many as any other rank's."""
+        rank, size = self.split.rank, self.split.size
+        rows = -(-vocab // (size * _HEAD_ROWS)) * _HEAD_ROWS
+        own = Span(size, rank, rank + 1) * rows
+
+        def read(name: str, span: Dim, padded: int) -> Tensor:
+            matrix = self.weights.plain({name: (span, self.hidden)}, spare_rows=padded - held(span))
+            matrix[held(span) :].zero_()
+            return matrix
+
+        names = "model.embed_tokens.weight", "lm_head.weight"
+        if self.config.flag("tie_word_embeddings"):
+            embedding = read(self.checkpoint.pick(*names), vocab, own.whole)
+            return embedding, embedding if size == 1 else embedding[own.start : own.stop]
+        head = read(names[1], own.within(0, vocab), rows)
+        return read(names[0], vocab, vocab), head
+
+    def _mlp(self, name: str, inner: Dim) -> tuple[Matrix, Matrix]:
         gate_up = self.weights.matrix(
             {f"{name}.{x}_proj.weight": (inner, self.hidden) for x in ("gate", "up")}
         )
         return gate_up, self.weights.matrix({f"{name}.down_proj.weight": (self.hidden, inner)})
 
-    def _append_shared(self, name: str, count: int, gate_up: Matrix, down: Matrix) -> None:
+    def _append_shared(self, name: str, own: Span, gate_up: Matrix, down: Matrix) -> None:
         """A wide MLP is the sum of narrow ones, each with a slice of its inner width."""
-        inner = down.values.shape[2]
-        wide_gate_up, wide_down = self._mlp(name, count * inner)
+        count, inner = held(own), down.values.shape[2]
+        wide_gate_up, wide_down = self._mlp(name, own * inner)
         if (wide_down.scales is None, wide_gate_up.scales is None) != (
             down.scales is None,
             gate_up.scales is None,
         ):
             raise CheckpointError(f"{name} and the routed experts must both be FP8, or neither")
-        if down.scales is not None and count > 1 and inner % FP8_BLOCK:
+        if down.scales is not None and own.whole > 1 and inner % FP8_BLOCK:
             raise CheckpointError(f"{name} cannot be cut into experts of {inner}: FP8 blocks would be split")
         for stack, wide in zip(gate_up, wide_gate_up, strict=True):
             if stack is not None and wide is not None:

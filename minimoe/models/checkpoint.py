@@ -12,10 +12,11 @@ from torch import Tensor
 from minimoe.models.files import CheckpointError, read_json, resolve
 from minimoe.models.headers import Stored
 from minimoe.models.reader import Reader
+from minimoe.models.split import Dim, Span, held
 
 __all__ = ["Checkpoint", "CheckpointError", "Shapes", "read_json", "resolve"]
 
-Shapes = Mapping[str, tuple[int, ...]]  # tensor names, in order, with their shapes
+Shapes = Mapping[str, tuple[Dim, ...]]  # tensor names, in order, with their shapes
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _TYPES = {**_FLOATS, "F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8}
 
@@ -54,21 +55,22 @@ class Checkpoint:
                 return torch.empty(shape, dtype=dtype, device=self.device)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *, scratch: bool = False) -> Tensor:
+    def read(self, name: str, shape: tuple[Dim, ...], dtype: torch.dtype, *, scratch: bool = False) -> Tensor:
         """Read one tensor, converting between bf16, fp16 and float32."""
-        out = self.empty(shape, dtype, scratch=scratch)
+        out = self.empty(tuple(map(held, shape)), dtype, scratch=scratch)
         self.fill(out, {name: shape})
         return out
 
     def fill(self, out: Tensor, parts: Shapes) -> None:
-        """Read tensors end to end into the start of the contiguous `out`."""
+        """Read tensors end to end into the start of the contiguous `out`: of a `Span`, only its part."""
         if self._headers is None:
             return
         tensors = [self._take(self._headers, name, shape, out.dtype) for name, shape in parts.items()]
         if out.is_meta:
             return
         rest = out.view(-1)
-        for dtype, group in itertools.groupby(tensors, lambda tensor: _TYPES[tensor.dtype]):
+        pieces = itertools.chain.from_iterable(map(_pieces, tensors, parts.values()))
+        for dtype, group in itertools.groupby(pieces, lambda tensor: _TYPES[tensor.dtype]):
             run = list(group)
             count = sum(tensor.nbytes for tensor in run) // dtype.itemsize
             target, rest = rest[:count], rest[count:]
@@ -93,11 +95,11 @@ class Checkpoint:
         self._reader.close()
 
     def _take(
-        self, headers: Mapping[str, Stored], name: str, shape: tuple[int, ...], dtype: torch.dtype
+        self, headers: Mapping[str, Stored], name: str, dims: tuple[Dim, ...], dtype: torch.dtype
     ) -> Stored:
         if name not in headers:
             raise CheckpointError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        tensor = headers[name]
+        tensor, shape = headers[name], tuple(dim.whole if isinstance(dim, Span) else dim for dim in dims)
         if tensor.shape != shape:
             problem = f"has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
         elif not (tensor.dtype in _FLOATS if dtype in _FLOATS.values() else self.dtype(name) == dtype):
@@ -109,3 +111,14 @@ class Checkpoint:
             self._unread.discard(name)
             return tensor
         raise CheckpointError(f"the tensor {name} in {tensor.path} {problem}")
+
+
+def _pieces(tensor: Stored, dims: tuple[Dim, ...]) -> list[Stored]:
+    """The runs of the tensor's bytes that lie within `dims`. At most one dimension is cut."""
+    for axis, dim in enumerate(dims):
+        if isinstance(dim, Span) and held(dim) < dim.whole:
+            stride = tensor.nbytes // math.prod(tensor.shape[:axis])
+            first, size = tensor.offset + stride // dim.whole * dim.start, stride // dim.whole * held(dim)
+            starts = range(first, tensor.offset + tensor.nbytes, stride) if size else ()
+            return [tensor._replace(offset=start, nbytes=size) for start in starts]
+    return [tensor]

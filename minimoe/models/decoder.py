@@ -11,6 +11,7 @@ from minimoe.kernels.types import PackedWeights
 from minimoe.models.attention import GroupedAttention, LatentAttention
 from minimoe.models.batch import Batch, CacheSpec
 from minimoe.models.feed_forward import Dense, Experts
+from minimoe.models.group import Group
 from minimoe.models.parts import Norm
 
 
@@ -34,6 +35,7 @@ class Decoder:
     dtype: torch.dtype  # of activations and the cache
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
+    group: Group | None = None  # the ranks, if the layers and `head` are one rank's share
 
     @property
     def hidden_size(self) -> int:
@@ -68,14 +70,17 @@ class Decoder:
             self.layers, caches, batch.layer_groups, norms[1:], strict=True
         ):
             x = layer.attention(x, cache, pages[group])
+            if self.group:
+                x = self.group.sum(x)
             x, residual = layer.feed_forward(
-                x, residual, layer.feed_forward_norm, after, self.residual_scale, batch.live
+                x, residual, layer.feed_forward_norm, after, self.residual_scale, batch.live, self.group
             )
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size] float32. Its rows may be strided."""
-        return kernels.linear(hidden, self.head, out_dtype=torch.float32, prefetch=True)[:, : self.vocab_size]
+        logits = kernels.linear(hidden, self.head, out_dtype=torch.float32, prefetch=True)
+        return (self.group.join_columns(logits) if self.group else logits)[:, : self.vocab_size]
 
 
 def _holdings(part: object) -> Iterator[tuple[object, int]]:

@@ -13,16 +13,21 @@ from minimoe.models.decoder import Decoder
 from minimoe.models.families import FAMILIES
 from minimoe.models.files import read_json
 from minimoe.models.fit import require_room
+from minimoe.models.group import Group
 from minimoe.models.headers import Stored, read_headers
+from minimoe.models.split import Split
 from minimoe.models.weights import Weights, read_quantization
 
 _META = torch.device("meta")
 
 
-def load_model(folder: str | Path, device: torch.device, dtype: torch.dtype | None = None) -> Decoder:
+def load_model(
+    folder: str | Path, device: torch.device, dtype: torch.dtype | None = None, group: Group | None = None
+) -> Decoder:
     """Load a checkpoint, having checked all of it first. On "meta", build from config.json alone.
 
-    `dtype` is that of activations and the cache: bfloat16 by default, or float32 on the CPU.
+    `dtype` is that of activations and the cache: bfloat16 by default, or float32 on the CPU. With a
+    `group`, of a size that `check_split` allows, only this rank's share is read.
     """
     folder, dtype = Path(folder), dtype or torch.bfloat16
     if dtype != torch.bfloat16 and (dtype != torch.float32 or device.type == "cuda"):
@@ -31,11 +36,14 @@ def load_model(folder: str | Path, device: torch.device, dtype: torch.dtype | No
             f"dtype must be {supported} on {device.type}, not {str(dtype).removeprefix('torch.')}"
         )
     if device.type == "meta":
-        return _build(folder, None, device, dtype)
+        return _build(folder, None, device, dtype, Split(group))
     _read_config(folder)  # an unsupported family is a better message than whatever its files lack
     headers = read_headers(folder)
-    require_room(_build(folder, headers, _META, dtype, survey=True).nbytes, device)
-    decoder = _build(folder, headers, device, dtype)
+    outline = _build(folder, headers, _META, dtype, Split(None), survey=True)
+    if group:
+        outline = _build(folder, headers, _META, dtype, Split(group), survey=True)
+    require_room(outline.nbytes, device)
+    decoder = _build(folder, headers, device, dtype, Split(group))
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
@@ -44,7 +52,19 @@ def load_model(folder: str | Path, device: torch.device, dtype: torch.dtype | No
 
 def check_config(folder: Path) -> None:
     """Raise `CheckpointError` if config.json describes a model that cannot run."""
-    _build(folder, None, _META, torch.bfloat16, survey=True)
+    _build(folder, None, _META, torch.bfloat16, Split(None), survey=True)
+
+
+def check_split(folder: Path, size: int, cards: int | None = None) -> None:
+    """Raise `ValueError` unless the model can be split over `size` ranks, on as many of `cards` GPUs."""
+    split = Split(None)
+    _build(folder, None, _META, torch.bfloat16, split, survey=True)
+    objection = split.objection(size)
+    if cards is not None and size > cards:
+        objection = f"torch finds {cards} CUDA device{'s' * (cards != 1)}"
+    if objection:
+        sizes = ", ".join(str(n) for n in split.sizes() if cards is None or n <= cards)
+        raise ValueError(f"tensor_parallel_size is {size}, but {objection}; sizes that work: {sizes}")
 
 
 def _read_config(folder: Path) -> tuple[Config, str, str | None]:
@@ -57,11 +77,13 @@ def _build(
     headers: Mapping[str, Stored] | None,
     device: torch.device,
     dtype: torch.dtype,
+    split: Split,
     *,
     survey: bool = False,
 ) -> Decoder:
     config, family, quantization = _read_config(folder)
     with contextlib.closing(Checkpoint(folder, headers, device)) as checkpoint:
-        decoder = FAMILIES[family](Builder(config, Weights(checkpoint, dtype, quantization, survey)))
-        checkpoint.require_all_read()
+        decoder = FAMILIES[family](Builder(config, Weights(checkpoint, dtype, quantization, survey), split))
+        if split.size == 1:
+            checkpoint.require_all_read()
     return decoder

@@ -1,7 +1,8 @@
 """Reading matrices in whichever format a checkpoint stores them, and handing them to the kernels."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from minimoe.kernels.types import PackedWeights, SwiGLU
 from minimoe.models.checkpoint import Checkpoint, CheckpointError, Shapes
 from minimoe.models.config import Config
 from minimoe.models.parts import Linear
+from minimoe.models.split import Dim, Span, held
 
 FP8_BLOCK = 128  # rows and columns that share a scale in a checkpoint
 _FP8_ROWS = 8  # rows that share one once read: finer, so that matrices can be joined
@@ -55,7 +57,7 @@ class Weights:
     quantization: str | None
     survey: bool = False  # only checking and sizing: no device's layout, or its limits, applies
 
-    def vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
+    def vector(self, name: str, size: Dim, dtype: torch.dtype | None = None) -> Tensor:
         return self.checkpoint.read(name, (size,), dtype or self.dtype)
 
     def plain(self, parts: Shapes, *, spare_rows: int = 0, scratch: bool = False) -> Tensor:
@@ -76,10 +78,10 @@ class Weights:
         values = self._join(parts, torch.float8_e4m3fn, spare_rows, scratch=True)
         return Matrix(values, self._fp8_scales(parts, spare_rows))
 
-    def dequantized(self, name: str, rows: int, columns: int) -> Tensor:
+    def dequantized(self, name: str, rows: Dim, columns: int) -> Tensor:
         """Read a matrix in the activations' type, for a product that torch does."""
         values, scales = self.matrix({name: (rows, columns)})
-        out = self.checkpoint.empty((rows, columns), self.dtype)
+        out = self.checkpoint.empty((held(rows), columns), self.dtype)
         if scales is not None and not out.is_meta:
             scales = scales.repeat_interleave(_FP8_ROWS, 0).repeat_interleave(FP8_BLOCK, 1)
             values = values.float() * scales[:, :columns]
@@ -94,15 +96,15 @@ class Weights:
             return PackedWeights("plain", (groups, rows, columns), activation, values, scales, bias)
         return kernels.pack_weights(values, scales, bias, activation=activation, block=(_FP8_ROWS, FP8_BLOCK))
 
-    def projection(self, modules: dict[str, int], columns: int) -> Matrix:
+    def projection(self, modules: Mapping[str, Dim], columns: Dim) -> Matrix:
         """Read modules that share an input, given with their rows, as one matrix for `linear`."""
         return self.matrix(
             {f"{name}.weight": (rows, columns) for name, rows in modules.items()}, scratch=False
         )
 
-    def bias(self, modules: dict[str, int]) -> Tensor:
+    def bias(self, modules: Mapping[str, Dim]) -> Tensor:
         """Read the modules' biases, end to end."""
-        bias = self.checkpoint.empty((sum(modules.values()),), self.dtype)
+        bias = self.checkpoint.empty((sum(map(held, modules.values())),), self.dtype)
         self.checkpoint.fill(bias, {f"{name}.bias": (rows,) for name, rows in modules.items()})
         return bias
 
@@ -113,27 +115,29 @@ class Weights:
         return Linear(self.pack(matrix.stack(1), None if bias is None else bias[None]))
 
     def _join(self, parts: Shapes, dtype: torch.dtype, spare_rows: int, scratch: bool) -> Tensor:
-        rows = sum(math.prod(shape[:-1]) for shape in parts.values())
-        out = self.checkpoint.empty(
-            (rows + spare_rows, next(iter(parts.values()))[-1]), dtype, scratch=scratch
-        )
+        rows = sum(math.prod(map(held, shape[:-1])) for shape in parts.values())
+        columns = held(next(iter(parts.values()))[-1])
+        out = self.checkpoint.empty((rows + spare_rows, columns), dtype, scratch=scratch)
         self.checkpoint.fill(out, parts)
         return out
 
     def _fp8_scales(self, parts: Shapes, spare_rows: int) -> Tensor:
         shapes, repeats = {}, []
-        for name, (*groups, rows, columns) in parts.items():
-            if rows % _FP8_ROWS:
+        for name, (*groups, height, width) in parts.items():
+            if (rows := held(height)) % _FP8_ROWS:
                 raise CheckpointError(f"the FP8 tensor {name} has {rows} rows, not a multiple of {_FP8_ROWS}")
-            spans = [min(FP8_BLOCK, rows - start) // _FP8_ROWS for start in range(0, rows, FP8_BLOCK)]
-            shapes[f"{name}_scale_inv"] = (*groups, len(spans), math.ceil(columns / FP8_BLOCK))
-            repeats += spans * math.prod(groups)
+            span = Span.of(height)
+            blocks = span.blocks(FP8_BLOCK)
+            shapes[f"{name}_scale_inv"] = (*groups, blocks, Span.of(width).blocks(FP8_BLOCK))
+            edges = [span.start, *(block * FP8_BLOCK for block in blocks.indices[1:]), span.stop]
+            heights = [(end - start) // _FP8_ROWS for start, end in itertools.pairwise(edges) if end > start]
+            repeats += heights * math.prod(map(held, groups))
         stored = self._join(shapes, torch.float32, 0, scratch=True)
         rows = sum(repeats)
         out = self.checkpoint.empty(
             (rows + spare_rows // _FP8_ROWS, stored.shape[1]), stored.dtype, scratch=True
         )
-        if not out.is_meta:
+        if rows and not out.is_meta:
             index = torch.repeat_interleave(torch.tensor(repeats))
             torch.index_select(stored, 0, index.to(out.device), out=out[:rows])
         return out

@@ -72,7 +72,11 @@ def entries(answer):
 
 
 def check_accuracy(folder, device, long):
-    answers = scenarios(folder, device, long)
+    check_answers(folder, device, scenarios(folder, device, long))
+
+
+def check_answers(folder, device, answers):
+    """`answers` is a list for each scenario's name."""
     model = load_reference(folder, torch.float32, device)
     exact = {name: reference_values(model, own) for name, own in answers.items()}
     for name, parameter in model.named_parameters():  # as a load in bf16 does: RoPE's buffers stay float32

@@ -16,13 +16,17 @@ class Answer:
     cached: int = 0
 
 
-def start(folder, *, device="cpu", **options):
+def start(folder, *, device="cpu", as_rank=False, **options):
     """An engine that overlaps its steps on any device, and whose unwritten cache would poison a result."""
-    engine = Engine(str(folder), EngineOptions(device=device, **options))
+    engine = Engine(str(folder), EngineOptions(device=device, **options), as_rank=as_rank)
     engine._loop.overlap = True
-    for cache in engine._loop.runner.caches:
+    for cache in runner_of(engine).caches:
         cache.fill_(float("nan"))
     return engine
+
+
+def runner_of(engine):
+    return engine._leader.local if engine._leader else engine._loop.runner
 
 
 def run(engine, requests, *, staggered=False, **extras):

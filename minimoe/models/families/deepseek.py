@@ -11,6 +11,7 @@ from minimoe.models.builder import Builder
 from minimoe.models.decoder import Decoder
 from minimoe.models.feed_forward import Dense, Experts
 from minimoe.models.parts import Norm
+from minimoe.models.split import Dim, held
 from minimoe.models.weights import FP8_BLOCK
 
 _INNER_EPS = 1e-6  # of the norms inside attention, whatever rms_norm_eps says
@@ -73,7 +74,8 @@ def _build(builder: Builder, gating: Gating) -> Decoder:
 
 def _attention(builder: Builder, name: str) -> LatentAttention:
     config, weights, hidden = builder.config, builder.weights, builder.hidden
-    heads, latent = config.size("num_attention_heads"), config.size("kv_lora_rank")
+    own = builder.split.heads(config.size("num_attention_heads"))
+    heads, latent = held(own), config.size("kv_lora_rank")
     unrotated, rotary = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
     value, q_rank = config.size("v_head_dim"), config.optional_size("q_lora_rank")
     if rotary % 2:
@@ -92,13 +94,13 @@ def _attention(builder: Builder, name: str) -> LatentAttention:
     def norm(module: str, size: int) -> Norm:
         return Norm(weights.vector(f"{name}.{module}.weight", size), _INNER_EPS)
 
-    q_down = {f"{name}.q_a_proj": q_rank} if q_rank else {f"{name}.q_proj": heads * head}
-    kv_down = {f"{name}.kv_a_proj_with_mqa": latent + rotary}
+    q_down: dict[str, Dim] = {f"{name}.q_a_proj": q_rank} if q_rank else {f"{name}.q_proj": own * head}
+    kv_down: dict[str, Dim] = {f"{name}.kv_a_proj_with_mqa": latent + rotary}
     down = weights.projection(q_down | kv_down, hidden)
     unpair(down.values)
     q_up = None
     if q_rank:
-        up = weights.projection({f"{name}.q_b_proj": heads * head}, q_rank)
+        up = weights.projection({f"{name}.q_b_proj": own * head}, q_rank)
         unpair(up.values, heads)
         q_up = norm("q_a_layernorm", q_rank), weights.linear(up)
     else:
@@ -110,7 +112,7 @@ def _attention(builder: Builder, name: str) -> LatentAttention:
         bias = torch.nn.functional.pad(stored, (len(down.values) - len(stored), 0))
         unpair(bias)
 
-    kv_up = weights.dequantized(f"{name}.kv_b_proj.weight", heads * (unrotated + value), latent)
+    kv_up = weights.dequantized(f"{name}.kv_b_proj.weight", own * (unrotated + value), latent)
     key_up, value_up = kv_up.view(heads, -1, latent).split([unrotated, value], 1)
     return LatentAttention(
         down=weights.linear(down, bias),
@@ -118,7 +120,7 @@ def _attention(builder: Builder, name: str) -> LatentAttention:
         latent_norm=norm("kv_a_layernorm", latent),
         key_up=key_up,
         value_up=value_up,
-        out=builder.linear({f"{name}.o_proj": hidden}, heads * value, bias=bias is not None),
+        out=builder.output(f"{name}.o_proj", own * value, bias=bias is not None),
         cos_sin=cos_sin,
         scale=head**-0.5 * rope.softmax_factor,
     )

@@ -8,6 +8,7 @@ from minimoe.models.attention import GroupedAttention
 from minimoe.models.builder import Builder
 from minimoe.models.decoder import Decoder
 from minimoe.models.feed_forward import Experts
+from minimoe.models.split import Span
 from minimoe.models.weights import Matrix
 
 _LAYER_TYPES = ("sliding_attention", "full_attention")
@@ -29,17 +30,20 @@ def build(builder: Builder) -> Decoder:
 
     def layer(index: int, name: str) -> tuple[GroupedAttention, Experts]:
         window = config.size("sliding_window", 128) if kinds[index] == "sliding_attention" else None
-        return builder.attention(f"{name}.self_attn", window=window, sinks=True), Experts(
-            builder.router(f"{name}.mlp.router", count, gating, bias=True),
-            _stack(builder, f"{name}.mlp.experts.gate_up_proj", (count, 2 * inner, hidden), swiglu),
-            _stack(builder, f"{name}.mlp.experts.down_proj", (count, hidden, inner), None),
+        attention = builder.attention(f"{name}.self_attn", window=window, sinks=True)
+        router = builder.router(f"{name}.mlp.router", count, gating, bias=True)
+        own = Span(count, router.held.start, router.held.stop)
+        return attention, Experts(
+            router,
+            _stack(builder, f"{name}.mlp.experts.gate_up_proj", (own, 2 * inner, hidden), swiglu),
+            _stack(builder, f"{name}.mlp.experts.down_proj", (own, hidden, inner), None),
         )
 
     return builder.decoder(layer)
 
 
-def _stack(builder: Builder, name: str, shape: tuple[int, int, int], swiglu: SwiGLU | None) -> PackedWeights:
-    """Read all experts' matrices for one product. Gate and up rows alternate in the file."""
+def _stack(builder: Builder, name: str, shape: tuple[Span, int, int], swiglu: SwiGLU | None) -> PackedWeights:
+    """Read this rank's experts' matrices for one product. Gate and up rows alternate in the file."""
     checkpoint, weights = builder.checkpoint, builder.weights
     count, rows, columns = shape
 
@@ -62,7 +66,7 @@ def _stack(builder: Builder, name: str, shape: tuple[int, int, int], swiglu: Swi
         )
     else:  # stored transposed
         stack = Matrix(
-            arrange(weights.plain({name: (count, columns, rows)}, scratch=True).view(count, -1, rows).mT)
+            arrange(weights.plain({name: (count, columns, rows)}, scratch=True).view(-1, columns, rows).mT)
         )
     bias = checkpoint.read(f"{name}_bias", (count, rows), weights.dtype, scratch=swiglu is not None)
     return weights.pack(stack, arrange(bias, scratch=False), swiglu)
