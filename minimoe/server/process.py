@@ -70,7 +70,10 @@ class EngineProcess(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._silence = 0.0
-        for outputs, stats in self._frames.feed(data):
+        for message in self._frames.feed(data):
+            if isinstance(message, str):
+                return self._fail(message)
+            outputs, stats = message
             self._on_step(list(map(Output._make, outputs)), Stats._make(stats))
 
     def connection_lost(self, exc: Exception | None) -> None:

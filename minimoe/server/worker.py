@@ -1,7 +1,7 @@
 """The engine's process: token ids in, and one message of token ids out for each step.
 
 It is told the model and its options, and answers with the engine's limits or the reason for
-having none. It is then told the vocabulary, and starts stepping.
+having none. It is then told the vocabulary, and starts stepping. If it must stop, it says why.
 """
 
 import gc
@@ -137,8 +137,11 @@ def main(link: socket.socket) -> int:
     tokenizer_json, size = next(messages)
     worker = Worker(link, engine, Vocabulary(tokenizer_json, size, engine.limits))
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
-    worker.run()
-    return 0
+    try:
+        worker.run()
+    except ChildProcessError as error:  # another rank of a split model has failed
+        link.sendall(frame(str(error)))
+    return 1
 
 
 if __name__ == "__main__":
