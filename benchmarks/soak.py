@@ -36,7 +36,7 @@ class Load(NamedTuple):
     cache_tokens: int
 
 
-SMALL, LARGE = Load("cpu", 48, 1, 32, 1024), Load("cuda", 384, 12, 256, 32768)
+SMALL, LARGE = Load("cpu", 48, 1, 32, 512), Load("cuda", 192, 8, 256, 32768)
 PATIENCE_SECONDS = 120
 GROWTH_MIB = 16  # allowed to each process, and to the GPU, over the second half
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
@@ -60,7 +60,8 @@ def draw_request(draw: random.Random, words: list[str], scale: int) -> tuple[str
         "/v1/responses": {"input": text, "tools": [TOOL], "tool_choice": draw.choice(["auto", "required"])},
     }
     path = draw.choice(list(bodies))
-    common = {"max_tokens": draw.randint(1, 32 * scale), "stream": draw.random() < 0.6}
+    longest = draw.choice([8, 8, 16, 128]) * scale  # a long answer outgrows its pages, and preempts
+    common = {"max_tokens": draw.randint(1, longest), "stream": draw.random() < 0.6}
     return path, bodies[path] | common | draw.choice(OPTIONS)
 
 
@@ -80,8 +81,9 @@ async def one_client(
         return "left" if leaves else "FAILED: hung"
     if bad and 400 <= response.status < 500:
         return "refused"
-    if bad or response.status != 200 or b'"error":{' in reply:
-        return f"FAILED: {response.status} {reply[-200:]!r}"
+    error = reply.partition(b'"error":{')[2]
+    if bad or error or response.status != 200:
+        return f"FAILED: request to {path}: {response.status} {(error or reply)[:300]!r}"
     return "answered"
 
 

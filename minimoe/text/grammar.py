@@ -45,12 +45,9 @@ def build_grammar(
 ) -> str:
     """The grammar of a reply. A bad one raises `ValueError`. Other threads run during the check."""
     parts, arguments = {}, {}
-    if calls and calls.required:
-        rule = None
-    elif answer:
-        rule, parts["answer"] = "@answer", _answer_grammar(answer)
-    else:
-        rule = "TEXT"
+    if answer:  # checked even where a call is required, which leaves no place for an answer
+        parts["answer"] = _answer_grammar(answer)
+    rule = None if calls and calls.required else "@answer" if answer else "TEXT"
     for i, function in enumerate(calls.functions if calls else ()):
         schema = function.get("parameters") or {"additionalProperties": False}
         parts[f"call{i}"] = _json_grammar({"type": "object", **schema}, lenient=not function.get("strict"))

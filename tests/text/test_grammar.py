@@ -149,11 +149,20 @@ def test_whatever_the_masks_allow_parses_as_a_call(tokenizers, family, parallel)
         (Form(json="3"), "must be an object"),
         (Form(regex="(a"), "unclosed group"),
         (Form(grammar="start: missing"), "missing"),
+        (Form(regex="a" * 70_000), "the limit is 65536"),
+        (Form(json={"description": "a" * 300_000}), "the limit is 262144"),
     ],
 )
-def test_a_bad_grammar_names_its_cause(tokenizers, form, cause):
+@pytest.mark.parametrize("calls", [None, Calls(FUNCTIONS, required=True)])
+def test_a_bad_grammar_names_its_cause(tokenizers, form, calls, cause):
     with pytest.raises(ValueError, match=cause):
-        compile_for(tokenizers["plain"], form)
+        compile_for(tokenizers["qwen"], form, calls)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(tokenizers):
+    chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {"7000": {"const": 1}}
+    constraint, _ = compile_for(tokenizers["plain"], Form(json={"$ref": "#/$defs/0", "$defs": chain}))
+    assert not constraint.finished
 
 
 def test_only_a_strict_function_needs_every_keyword_enforced(tokenizers):
