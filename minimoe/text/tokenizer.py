@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -94,9 +94,12 @@ class Tokenizer:
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
 
     def _apply(self, messages: Sequence[Message], tools: Any, options: Mapping[str, Any]) -> list[int]:
-        return self._pretrained.apply_chat_template(
-            messages, tools, return_dict=False, tokenizer_kwargs={"verbose": False}, **options
-        )
+        apply = partial(self._pretrained.apply_chat_template, messages, tools, return_dict=False, **options)
+        if options.get("sanitize_control_tokens") or getattr(
+            self._pretrained, "sanitize_control_tokens", False
+        ):
+            return apply(tokenizer_kwargs={"verbose": False})  # only its own tokenising can do that
+        return self.encode(apply(tokenize=False), add_special_tokens=False)  # quicker: it finds no offsets
 
     @cached_property
     def _reserved_names(self) -> set[str]:
