@@ -50,6 +50,22 @@ def test_a_bad_item_of_an_array_loses_no_other(tmp_path):
     assert "not valid JSON" in entries[1].error
 
 
+@pytest.mark.parametrize(
+    "bad", ['{"prompt": "cut}', '{"prompt": oops}', '{"messages": [oops, {"role": "user"}]}', "oops"]
+)
+@pytest.mark.parametrize("place", range(4))
+def test_a_bad_item_of_an_array_on_one_line_loses_no_other(tmp_path, bad, place):
+    entries = read(tmp_path, f"[{', '.join([*LINES[:place], bad, *LINES[place:]])}]", "prompts.json")
+    assert "not valid JSON" in entries.pop(place).error
+    assert [(entry.fields, entry.error) for entry in entries] == [(record, None) for record in RECORDS]
+
+
+def test_items_that_cannot_be_found_again_are_reported(tmp_path):
+    first, rest = read(tmp_path, '["a", b", "c"]')  # quotes no longer tell where a string starts
+    assert first.fields == {"prompt": "a"}
+    assert rest.error.endswith("nothing was read from line 1, column 7 to the end of the file")
+
+
 @pytest.mark.parametrize("content", [b"", b"\r\n", b"[]", b"PK\3\4\0\0", "ab".encode("utf-16")[:-1]])
 def test_a_file_without_prompts_is_refused(tmp_path, content):
     with pytest.raises(ValueError, match=r"prompts\.json (holds no prompts|is not text)"):

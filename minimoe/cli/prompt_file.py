@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,10 +60,12 @@ def _json_entries(text: str) -> Iterator[Entry]:
         try:
             value, position = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            yield Entry(
-                line, {}, f"this is not valid JSON: {getattr(error, 'msg', error)}".removesuffix(" at")
-            )
+            message = f"this is not valid JSON: {getattr(error, 'msg', error)}".removesuffix(" at")
             position = _next_value(text, start)
+            if opening:  # items may share a line, so its number does not say which are lost
+                position = _next_item(text, start, position)
+                message += f"; nothing was read from {_place(text, start)} to {_place(text, position)}"
+            yield Entry(line, {}, message)
         else:
             if isinstance(value, dict | str):
                 yield Entry(line, value if isinstance(value, dict) else {"prompt": value})
@@ -76,3 +79,21 @@ def _next_value(text: str, start: int) -> int:
     indent = len(line) - len(line.lstrip(" \t["))
     found = re.compile(rf"\n[ \t]{{0,{indent}}}[^\s\]}}]").search(text, start)
     return found.start() if found else len(text)
+
+
+def _next_item(text: str, start: int, end: int) -> int:
+    """After a broken item of an array: the next whole prompt object on its line, else `end`."""
+    for comma in re.compile(r',[ \t]*(?=\{[ \t]*")|\n').finditer(text, start, end):
+        if comma[0] == "\n":
+            break
+        with suppress(ValueError, RecursionError):
+            if json.JSONDecoder().raw_decode(text, comma.end())[0].keys() & {"prompt", "messages"}:
+                return comma.end()
+    return end
+
+
+def _place(text: str, position: int) -> str:
+    if position == len(text):
+        return "the end of the file"
+    line, column = text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
+    return f"line {line}, column {column}"
