@@ -17,6 +17,9 @@ LAYERS = {
     "qwen3-30b-a3b": 2,
     "deepseek-v2-lite": 3,
     "qwen3-30b-a3b-fp8": 2,
+    "moonlight-16b-a3b": 3,
+    "mixtral-8x7b": 1,
+    "olmoe-1b-7b": 2,
 }
 
 
