@@ -33,7 +33,7 @@ def fit_to_template(
     if "<|channel|>" in template:
         turns = _for_gpt_oss(turns)
         for tool in functions:
-            tool["function"].setdefault("description", "")
+            _fit_function_to_gpt_oss(tool["function"])
     elif "tool_calls" not in template:
         marker = "<|tool_call|>" if "<|tool_call|>" in template else "<tool_call>"
         for turn in turns:
@@ -111,6 +111,19 @@ def _call(call: Any, where: str, parse_arguments: bool) -> Turn:
     elif not parse_arguments and not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     return fields | {"function": {"name": fields["function"]["name"], "arguments": arguments}}
+
+
+def _fit_function_to_gpt_oss(function: Turn) -> None:
+    """Its template joins these to strings: the description, and the default of an `enum` or a `oneOf`."""
+    function.setdefault("description", "")
+    schema = function.get("parameters")
+    if isinstance(schema, Mapping) and isinstance(schema.get("properties"), Mapping):
+        properties = dict(schema["properties"])  # a copy: the grammar reads the original
+        for name, field in properties.items():
+            lists_values = isinstance(field, Mapping) and (field.get("enum") or field.get("oneOf"))
+            if lists_values and not isinstance(field.get("default", ""), str):
+                properties[name] = {**field, "default": json.dumps(field["default"])}
+        function["parameters"] = {**schema, "properties": properties}
 
 
 def _for_gpt_oss(turns: list[Turn]) -> list[Turn]:

@@ -102,6 +102,19 @@ def test_gpt_oss_gets_one_system_message_and_each_call_before_its_result():
     assert tools[0]["function"]["description"] == ""
 
 
+def test_gpt_oss_gets_the_default_of_a_choice_as_text():
+    fields = {"a": {"enum": [1, 2], "default": 1}, "b": {"oneOf": [{}], "default": None}, "c": {"default": 3}}
+    _, (tool,) = fit_to_template(
+        "<|channel|> tools", HELLO, [{"name": "f", "parameters": {"properties": fields}}]
+    )
+    assert [field["default"] for field in tool["function"]["parameters"]["properties"].values()] == [
+        "1",
+        "null",
+        3,
+    ]
+    assert fields["a"]["default"] == 1
+
+
 @pytest.mark.parametrize(
     ("messages", "options", "cause"),
     [
