@@ -36,7 +36,7 @@ class Load(NamedTuple):
     cache_tokens: int
 
 
-SMALL, LARGE = Load("cpu", 48, 1, 32, 512), Load("cuda", 192, 8, 256, 32768)
+SMALL, LARGE = Load("cpu", 64, 1, 32, 1280), Load("cuda", 192, 12, 256, 32768)
 PATIENCE_SECONDS = 120
 GROWTH_MIB = 16  # allowed to each process, and to the GPU, over the second half
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
@@ -60,8 +60,12 @@ def draw_request(draw: random.Random, words: list[str], scale: int) -> tuple[str
         "/v1/responses": {"input": text, "tools": [TOOL], "tool_choice": draw.choice(["auto", "required"])},
     }
     path = draw.choice(list(bodies))
-    longest = draw.choice([8, 8, 16, 128]) * scale  # a long answer outgrows its pages, and preempts
-    common = {"max_tokens": draw.randint(1, longest), "stream": draw.random() < 0.6}
+    common = {
+        "max_tokens": draw.randint(1, draw.choice([4, 8, 8, 32]) * scale),
+        "stream": draw.random() < 0.6,
+    }
+    if path == "/v1/chat/completions" and draw.random() < 0.01:  # these outgrow the cache, and are preempted
+        return path, bodies[path] | common | {"n": min(24 * scale, 128), "max_tokens": 96, "ignore_eos": True}
     return path, bodies[path] | common | draw.choice(OPTIONS)
 
 
