@@ -28,10 +28,11 @@ class Engine:
     def __init__(self, model: str, options: EngineOptions, *, as_rank: bool = False) -> None:
         follow_if_launched(model, options)
         self.device = choose_device(options)
+        split = options.tensor_parallel_size > 1 or as_rank
+        self._leader = leader = Leader(model, self.device, options) if split else None
         self.folder = resolve(model)
         on_gpu = self.device.type == "cuda"
         self._on_device: AbstractContextManager = torch.cuda.device(self.device) if on_gpu else nullcontext()
-        self._leader = leader = Leader() if options.tensor_parallel_size > 1 or as_rank else None
         with self._on_device:
             runner, pool, self.limits = (leader.start if leader else start)(self.folder, self.device, options)
         self._scheduler = Scheduler(pool, runner.shapes.slots, self.limits.vocab_size)

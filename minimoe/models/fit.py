@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -26,10 +27,13 @@ def _gpu_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
-def require_room(nbytes: int, device: torch.device) -> None:
+def require_room(nbytes: int, device: torch.device, wider: Iterable[tuple[int, int]] = ()) -> None:
+    """`wider` gives larger numbers of ranks, in order, each with the bytes of a share."""
     free = _gpu_bytes(device) if device.type == "cuda" else _host_bytes()
     if nbytes > free:
+        sizes = [str(size) for size, share in wider if share <= free] if device.type == "cuda" else []
+        advice = f"; they would fit with a tensor_parallel_size of {', '.join(sizes)}" if sizes else ""
         raise CheckpointError(
             f"the model does not fit: its weights take {nbytes / 2**30:.2f} GiB, which is "
-            f"{(nbytes - free) / 2**30:.2f} GiB more than the {free / 2**30:.2f} GiB free on {device}"
+            f"{(nbytes - free) / 2**30:.2f} GiB more than the {free / 2**30:.2f} GiB free on {device}{advice}"
         )

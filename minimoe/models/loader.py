@@ -39,11 +39,15 @@ def load_model(
         return _build(folder, None, device, dtype, Split(group))
     _read_config(folder)  # an unsupported family is a better message than whatever its files lack
     headers = read_headers(folder)
-    outline = _build(folder, headers, _META, dtype, Split(None), survey=True)
-    if group:
-        outline = _build(folder, headers, _META, dtype, Split(group), survey=True)
-    require_room(outline.nbytes, device)
-    decoder = _build(folder, headers, device, dtype, Split(group))
+
+    def survey(split: Split) -> int:
+        return _build(folder, headers, _META, dtype, split, survey=True).nbytes
+
+    whole, own = Split(None), Split(group)
+    nbytes = survey(whole)  # checks the other ranks' tensors too
+    wider = ((n, survey(Split(Group(0, n)))) for n in whole.sizes() if n > own.size)
+    require_room(survey(own) if group else nbytes, device, wider)
+    decoder = _build(folder, headers, device, dtype, own)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()

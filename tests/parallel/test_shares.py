@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.synth_checkpoint import CONFIGS
-from minimoe import LLM
+from minimoe import LLM, SamplingParams
 from minimoe.engine.precompile import compile_model
 from minimoe.engine.ranks import Place
 from minimoe.engine.ranks.link import Link
@@ -18,6 +18,7 @@ from minimoe.models.group import Group
 from minimoe.models.headers import read_headers
 from minimoe.models.loader import check_split, load_model
 from tests.checkpoints import FAMILIES, small_config, write_checkpoint
+from tests.engine.drive import run, start
 from tests.models.driver import edit_tensors, load, logprobs
 
 CPU = torch.device("cpu")
@@ -58,11 +59,11 @@ def test_shares_add_up_to_the_model(split, tmp_path):
     shares = [load_model(folder, CPU, torch.float32, Group(rank, size)) for rank in range(size)]
     assert max(share.nbytes for share in shares) < load(folder).nbytes  # and none fails while others wait
 
-    def run(decoder):
+    def score(decoder):
         return logprobs(decoder, [(37 * i) % decoder.vocab_size for i in range(40)], cuts=[30, 31], padding=2)
 
-    first, *others = on_ranks(size, lambda link: run(load_model(folder, CPU, torch.float32, link.group)))
-    torch.testing.assert_close(first, run(load(folder)), atol=2e-4, rtol=0)
+    first, *others = on_ranks(size, lambda link: score(load_model(folder, CPU, torch.float32, link.group)))
+    torch.testing.assert_close(first, score(load(folder)), atol=2e-4, rtol=0)
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -83,6 +84,18 @@ def test_only_what_every_rank_needs_is_read_twice(family, tmp_path, monkeypatch)
     for name, tensor in read_headers(folder).items():
         times = counts[tensor.offset : tensor.offset + tensor.nbytes].unique().tolist()
         assert times == [2 if any(part in name for part in repeated) else 1], name
+
+
+def test_one_rank_calls_no_collective_unless_it_is_asked_to(tmp_path, monkeypatch):
+    calls, original = [], Group._run
+    monkeypatch.setattr(Group, "_run", lambda *arguments: (calls.append(arguments[1]), original(*arguments)))
+    folder, request = write_checkpoint(tmp_path, "olmoe"), ([1, 2, 3], SamplingParams(max_tokens=4, seed=0))
+    alone = run(start(folder, dtype="float32", tensor_parallel_size=1), [request])
+    assert not calls
+    engine = start(folder, dtype="float32", as_rank=True)
+    assert run(engine, [request]) == alone
+    engine.close()
+    assert calls.count("allreduce") == 4 * 2 * 3  # steps, layers, and sums in a layer
 
 
 def test_a_rank_checks_the_tensors_of_the_others_too(tmp_path):
@@ -128,6 +141,17 @@ def test_more_ranks_than_cards_are_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(small_config("gpt_oss")))
     with pytest.raises(ValueError, match=r"3 CUDA devices; sizes that work: 1, 2$"):
         check_split(tmp_path, 4, cards=3)
+
+
+@pytest.mark.parametrize(("size", "room_for", "sizes"), [(1, 2, "2, 4"), (2, 4, "4")])
+def test_a_share_too_large_for_its_card_names_the_sizes_that_fit(
+    size, room_for, sizes, tmp_path, monkeypatch
+):
+    folder = write_checkpoint(tmp_path, "mixtral")
+    free = load_model(folder, CPU, group=Group(0, room_for)).nbytes
+    monkeypatch.setattr("minimoe.models.fit._gpu_bytes", lambda device: free)
+    with pytest.raises(ValueError, match=f"does not fit.*tensor_parallel_size of {sizes}$"):
+        load_model(folder, torch.device("cuda"), group=Group(0, size) if size > 1 else None)
 
 
 @pytest.mark.parametrize("size", [0, -1, 1.5, "2", True, None])

@@ -38,9 +38,9 @@ def settings(folder: Path, device: torch.device, options: EngineOptions) -> dict
 def follow(model: str, options: EngineOptions, place: Place, port: int | None = None) -> NoReturn:
     """Work for the rank 0 whose store is on `port`, or else for torchrun's."""
     logging.getLogger("minimoe").setLevel(logging.ERROR)  # rank 0 gives the same notes
-    device, folder = choose_device(options, place.local_rank), resolve(model)
     if port is None:  # or this rank would wait for a rank 0 that has refused
-        check_split(folder, place.size)
+        check_split(resolve(model, weights=False), place.size)
+    device, folder = choose_device(options, place.local_rank), resolve(model)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     link = Link(launcher_store() if port is None else open_store(port), place, device)

@@ -18,6 +18,7 @@ from minimoe.engine.ranks.link import Link, launcher_store, open_store
 from minimoe.engine.runner import Runner
 from minimoe.engine.startup import Started, start
 from minimoe.engine.step import Edits, Result, Step
+from minimoe.models.files import resolve
 from minimoe.models.loader import check_split
 
 _PATIENCE = 10  # seconds, for threads that end as soon as the other ranks have
@@ -28,7 +29,12 @@ class Leader:
 
     _launched_before = False
 
-    def __init__(self) -> None:
+    def __init__(self, model: str, device: torch.device, options: EngineOptions) -> None:
+        """Refuse a split that cannot work, from the model's config alone."""
+        self._place = launched_place(options)
+        needs_cards = device.type == "cuda" and options.device in (None, "cuda") and not self._place
+        cards = torch.cuda.device_count() if needs_cards else None
+        check_split(resolve(model, weights=False), options.tensor_parallel_size, cards)
         self.local: Runner  # this rank's own
         self._link: Link | None = None
         self._children: list[subprocess.Popen[bytes]] = []
@@ -38,9 +44,7 @@ class Leader:
         self._stopping, self._stopped = threading.Lock(), threading.Event()
 
     def start(self, folder: Path, device: torch.device, options: EngineOptions) -> Started:
-        size, place = int(options.tensor_parallel_size), launched_place(options)
-        needs_cards = device.type == "cuda" and options.device in (None, "cuda") and not place
-        check_split(folder, size, torch.cuda.device_count() if needs_cards else None)
+        size, place = int(options.tensor_parallel_size), self._place
         try:
             with self._guarded():
                 if place:

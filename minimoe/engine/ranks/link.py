@@ -18,7 +18,7 @@ _LOOPBACK = "127.0.0.1"
 _ARRIVAL_SECONDS = 1800
 _CONNECTING = timedelta(seconds=60)
 _FOR_EVER = timedelta(days=3650)  # an engine may be idle for any time
-_BLOCK = 4096  # bytes that are sent before the length is known: enough for a step of some 400 rows
+_BLOCK = 4096  # bytes that are sent before the length is known: enough for a few hundred rows
 _LAST_WORDS = 1  # the tag of the one message that ends a rank's part
 
 
