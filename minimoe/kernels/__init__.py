@@ -1,4 +1,8 @@
-"""Operators on torch tensors: CUDA kernels on the GPU, their plain-torch twins on the CPU."""
+"""Operators on torch tensors: CUDA kernels on the GPU, their plain-torch twins on the CPU.
+
+An operator given `prefetch=True` reads the inputs that its docstring names while earlier kernels still run.
+The caller promises that those were written before the latest launch without `prefetch`.
+"""
 
 from minimoe.kernels.attention import attention, plan_attention
 from minimoe.kernels.copy import copy

@@ -14,9 +14,10 @@ from minimoe.kernels.types import PAGE_SIZE, AttentionPlan
 
 _NO_WINDOW = 2**30
 _DECODE_STAGES = 3
-_LATENT_TEAMS = 3
+_LATENT_QUERIES = 4  # in a prefill tile
 _BLOCKS_WANTED = 2  # for each processor, before decode rows stop being cut into parts
-_LEAST_PAGES = 12
+_LEAST_PAGES = 10
+_LATENT_PAGES = 2
 
 
 def plan_attention(
@@ -56,20 +57,19 @@ def plan_attention(
 
     card, group = jit.target(device), heads // kv_heads
     require(latent or group <= 128, f"heads must be at most 128 times kv_heads on the GPU, not {group} times")
-    slices = kv_heads * -(-group // 16)
-    wanted = -(-_BLOCKS_WANTED * card.processors // slices)
-    least = 4 if latent else _LEAST_PAGES
-    tile = _LATENT_TEAMS if latent else _prefill_consumers(card) * 64 // group
+    wanted = -(-_BLOCKS_WANTED * card.processors // _slices(heads, kv_heads))
+    least = _LATENT_PAGES if latent else _LEAST_PAGES
+    tile = _LATENT_QUERIES if latent else _prefill_consumers(card) * 64 // group
     busy = min(rows, tokens)
     uncut = window is not None and window // PAGE_SIZE + 2 <= least
     decode = starts.new_empty(busy + (0 if uncut else wanted), 8)
     tiles = starts.new_empty(tokens // tile + min(rows, tokens // 2), 8) if prefill else None
-    arrivals = starts.new_empty(len(decode), slices)
-    sizes = (len(decode), 0 if tiles is None else len(tiles), arrivals.numel())
+    merge = None if uncut else starts.new_empty(min(busy, wanted), 8)
+    sizes = (0 if work is None else len(work) for work in (decode, tiles, merge))
     shape = struct.pack("8i", rows, min(window or _NO_WINDOW, _NO_WINDOW), *sizes, wanted, least, tile)
     kernel = jit.Kernel("attention_plan.cu", "plan_attention<256>")
-    jit.launch(kernel, device, 1, 256, starts, lengths, slots, shape, decode, tiles, arrivals)
-    return dataclasses.replace(plan, decode_work=decode, prefill_work=tiles, arrivals=arrivals)
+    jit.launch(kernel, device, 1, 256, starts, lengths, slots, shape, decode, tiles, merge)
+    return dataclasses.replace(plan, decode_work=decode, prefill_work=tiles, merge_work=merge)
 
 
 def attention(
@@ -87,7 +87,7 @@ def attention(
     `cache` is `[pages, 2, kv_heads, PAGE_SIZE, dim]`. For a latent plan it is `[pages, PAGE_SIZE, dim]`:
     one key for all heads, whose first `value_dim` columns are the value. `sinks` is a float32 logit for
     each head that takes weight and has no value. Tokens that no row owns get an undefined result.
-    `prefetch` promises that the kernel launched just before wrote at most `q` and this step's tokens.
+    `prefetch` covers the plan, the sinks, and the cache before this step's tokens.
     """
     device, heads = q.device, plan.heads
     check("q", q, activation_types(q), (plan.tokens, heads, None), device, aligned=True)
@@ -114,15 +114,16 @@ def attention(
     card, window = jit.target(device), min(plan.window or _NO_WINDOW, _NO_WINDOW)
     out = q.new_empty(len(q), heads, value_dim or dim)
     partials = q.new_empty(len(plan.decode_work), heads, out.shape[2] + 4, dtype=torch.float32)
-    for work, prefill in (plan.decode_work, False), (plan.prefill_work, True):
+    parts = (plan.decode_work, _decode), (plan.merge_work, _merge), (plan.prefill_work, _prefill)
+    for work, launch_shape in parts:
         if work is not None:
-            shape = _launch_shape(plan, dim, card, len(work), prefill)
-            pointers = map(jit.pointer, (work, sinks, out, partials, plan.arrivals))
+            shape = launch_shape(plan, dim, card, len(work))
+            pointers = map(jit.pointer, (work, sinks, out, partials))
             numbers = (len(work), window, scale * math.log2(math.e), prefetch)
             arguments = struct.pack(
-                "QQ16s5Qiifi", q.data_ptr(), cache.data_ptr(), jit.rows(plan.page_table), *pointers, *numbers
+                "QQ16s4Qiifi", q.data_ptr(), cache.data_ptr(), jit.rows(plan.page_table), *pointers, *numbers
             )
-            jit.launch(shape.kernel, device, shape.grid, shape.threads, arguments, shared=shape.shared + 1024)
+            jit.launch(shape.kernel, device, shape.grid, shape.threads, arguments, shared=shape.shared)
     return out
 
 
@@ -137,23 +138,43 @@ def _prefill_consumers(card: jit.Target) -> int:
     return 3 if card.hopper else 2
 
 
-def _launch_shape(plan: AttentionPlan, dim: int, card: jit.Target, items: int, prefill: bool) -> _LaunchShape:
-    heads = f"{plan.heads}, {plan.kv_heads}, {dim}"
-    slices = plan.kv_heads * -(-plan.heads // plan.kv_heads // 16)
-    if not prefill and plan.prefill_work is not None:  # most items are empty: let blocks take several
+def _slices(heads: int, kv_heads: int) -> int:
+    """The blocks that share a decode item: a product has rows for 16 heads, of one KV head."""
+    return kv_heads * -(-heads // kv_heads // 16)
+
+
+def _decode(plan: AttentionPlan, dim: int, card: jit.Target, items: int) -> _LaunchShape:
+    slices = _slices(plan.heads, plan.kv_heads)
+    if plan.prefill_work is not None:  # most items are empty: let blocks take several
         items = min(items, -(-4 * card.processors // slices))
     if plan.latent:
-        teams = _LATENT_TEAMS if prefill else 1
-        kernel = jit.Kernel("attention_latent.cu", f"latent_attention<{plan.heads}, {teams}, 4>")
-        return _LaunchShape(kernel, (items, slices), 128 * teams, 4 * PAGE_SIZE * dim * 2)
-    if not prefill:
-        stages = min(_DECODE_STAGES, (card.shared_bytes - 1024) // (256 * dim))
-        kernel = jit.Kernel("attention_decode.cu", f"decode_attention<{heads}, {stages}>")
-        return _LaunchShape(kernel, (items, slices), 128, stages * 256 * dim)
-    consumers, keys, overlap = (3, (96 if plan.window else 128) if dim == 64 else 64, 0) if card.hopper else (2, 4096 // dim, 0)
-    stages = min(4, (card.shared_bytes - 2048) // (4 * keys * dim))
-    kernel = jit.Kernel(
-        "attention_prefill.cu", f"prefill_attention<{heads}, {consumers}, {keys}, {stages}, {overlap}>"
+        kernel = jit.Kernel("attention_latent.cu", f"latent_attention<{plan.heads}, 1, 4>")
+        return _LaunchShape(kernel, (items, slices), 128, 4 * PAGE_SIZE * dim * 2 + 1024)
+    stages = min(_DECODE_STAGES, (card.shared_bytes - 1024) // (256 * dim))
+    name = f"decode_attention<{plan.heads}, {plan.kv_heads}, {dim}, {stages}>"
+    return _LaunchShape(
+        jit.Kernel("attention_decode.cu", name), (items, slices), 128, stages * 256 * dim + 1024
     )
-    grid = (min(items * plan.kv_heads, card.processors),)
-    return _LaunchShape(kernel, grid, 128 * consumers + 128, stages * 4 * keys * dim)
+
+
+def _merge(plan: AttentionPlan, dim: int, card: jit.Target, items: int) -> _LaunchShape:
+    dim, teams = 512 if plan.latent else dim, 8 if items <= 4 else 1
+    kernel = jit.Kernel("attention_merge.cu", f"merge_attention<{plan.heads}, {dim}, {teams}>")
+    return _LaunchShape(kernel, (items, -(-plan.heads * dim * teams // 1024)), 256, 0)
+
+
+def _prefill(plan: AttentionPlan, dim: int, card: jit.Target, items: int) -> _LaunchShape:
+    if plan.latent:
+        stage = 2 * PAGE_SIZE * dim * 2
+        stages = min(4, (card.shared_bytes - 18 * 1024) // stage)
+        kernel = jit.Kernel(
+            "attention_latent.cu", f"latent_attention<{plan.heads}, {_LATENT_QUERIES}, {stages}>"
+        )
+        return _LaunchShape(kernel, (items, _slices(plan.heads, 1)), 256, stages * stage + 1024)
+    consumers, keys = _prefill_consumers(card), (8192 if card.hopper else 4096) // dim
+    if keys == 128 and plan.window:  # two tiles of 96 hold a window of 128 and its queries
+        keys = 96
+    stages = min(4, (card.shared_bytes - 2048) // (4 * keys * dim))
+    name = f"prefill_attention<{plan.heads}, {plan.kv_heads}, {dim}, {consumers}, {keys}, {stages}>"
+    grid, shared = (min(items * plan.kv_heads, card.processors),), stages * 4 * keys * dim + 1024
+    return _LaunchShape(jit.Kernel("attention_prefill.cu", name), grid, 128 * consumers + 128, shared)

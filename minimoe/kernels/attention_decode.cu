@@ -2,8 +2,8 @@
 //
 // A block takes one part of a row and one KV head, whose query heads (16 at most) are the rows of its
 // products, so the cache is read once. Each of four warps streams every fourth page through a ring of its
-// own. The warps are merged in shared memory, and a row's parts by the last block to finish. The cache's
-// bandwidth bounds it.
+// own. The warps are merged in shared memory, and a row's parts by attention_merge.cu. The cache's bandwidth
+// bounds it.
 #include "include/attention.cuh"
 
 namespace minimoe {
@@ -20,8 +20,7 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
   const int heads = min(16, (kv_head + 1) * kGroup - first_head);
   const uint32_t ring = aligned_shared() + warp * Stages * kStageBytes;
 
-  if (EARLY & 4) start_next_kernel();
-  if (!a.prefetch) wait_for_inputs();
+  start_early_or_wait(a.prefetch);
   for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
     const Work work = a.work[item];
     if (work.queries == 0) break;
@@ -55,7 +54,7 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
     uint4 q[Dim / 16];
 #pragma unroll
     for (int i = 0; i < Dim / 16; ++i) {
-      q[i] = query_operand(g < heads ? query : nullptr, kGroup > 8 && g + 8 < heads ? query + 8 * Dim : nullptr, 16 * i);
+      q[i] = query_operand(query, g < heads, query + 8 * Dim, kGroup > 8 && g + 8 < heads, 16 * i);
     }
 
     Softmax softmax;
@@ -98,17 +97,17 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
 #pragma unroll
       for (int w = 0; w < 4; ++w) {
         const float* from = left_by(w, head);
-        part.add(*reinterpret_cast<const float4*>(from + column), from[Dim], from[Dim + 1]);
+        part.add({*reinterpret_cast<const float4*>(from + column), from[Dim], from[Dim + 1]});
       }
       if (work.parts == 1) {
-        part.finish(a.out + (int64_t(work.token) * Heads + first_head + head) * Dim + column, left_by(0, head)[Dim + 2]);
+        part.finish(a.out + (int64_t(work.token) * Heads + first_head + head) * Dim + column,
+                    left_by(0, head)[Dim + 2]);
       } else {
         float* to = partial_at<Heads, Dim>(a, item, first_head + head);
         *reinterpret_cast<float4*>(to + column) = part.sums;
         if (column == 0) to[Dim] = part.largest, to[Dim + 1] = part.total;
       }
     }
-    if (work.parts > 1) merge_parts<Heads, Dim>(a, work, first_head, heads);
     __syncthreads();
   }
   if (blockIdx.x + blockIdx.y == 0) wait_for_inputs();  // even with no work, end after the kernel before

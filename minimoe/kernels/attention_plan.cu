@@ -10,16 +10,17 @@ namespace minimoe {
 
 struct PlanShape {
   int rows, window;
-  int decode_items, prefill_items, arrivals;  // the lengths of the outputs
+  int decode_items, prefill_items, merge_items;  // the lengths of the outputs
   int wanted_parts, least_pages, tile_queries;
 };
 
 template <int Threads>
 __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, const int* lengths, const int* slots,
-                                                          PlanShape shape, Work* decode, Work* prefill, int* arrivals) {
+                                                          PlanShape shape, Work* decode, Work* prefill, Work* merge) {
   using Scan = cub::BlockScan<int64_t, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan;
-  __shared__ int scratch[Threads / 32];
+  __shared__ int scratch[Threads / 32], cut_rows;
+  if (threadIdx.x == 0) cut_rows = 0;
   wait_for_inputs();  // and no early start of the next kernel, which may then read the plan at once
 
   const auto first_page = [&](int position) { return max(0, position - shape.window + 1) / kPageSize; };
@@ -49,17 +50,24 @@ __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, con
       const int begin = row.first_page + span * i / parts, end = row.first_page + span * (i + 1) / parts;
       decode[int(before) + i] = {row.token, 1, row.position, row.slot, begin, end, int(before), parts};
     }
+    if (parts > 1) merge[atomicAdd(&cut_rows, 1)] = {row.token, 1, row.position, row.slot, 0, 0, int(before), parts};
     for (int i = 0; i < tiles; ++i) {
       const int skipped = (tiles - 1 - i) * shape.tile_queries, position = row.position + skipped;
       const int queries = min(shape.tile_queries, row.queries - skipped);
-      prefill[(before >> 32) + i] = {row.token + skipped, queries, position, row.slot, first_page(position),
-                                     ceil_div(position + queries, kPageSize), 0, 1};
+      prefill[(before >> 32) + i] = {row.token + skipped,
+                                     queries,
+                                     position,
+                                     row.slot,
+                                     first_page(position),
+                                     ceil_div(position + queries, kPageSize),
+                                     0,
+                                     1};
     }
     __syncthreads();
   }
   for (int i = int(placed) + threadIdx.x; i < shape.decode_items; i += Threads) decode[i] = {};
   for (int i = (placed >> 32) + threadIdx.x; i < shape.prefill_items; i += Threads) prefill[i] = {};
-  for (int i = threadIdx.x; i < shape.arrivals; i += Threads) arrivals[i] = 0;
+  for (int i = cut_rows + threadIdx.x; i < shape.merge_items; i += Threads) merge[i] = {};
   __threadfence();
 }
 

@@ -8,7 +8,7 @@
 
 namespace minimoe {
 
-template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCount, bool Overlap>
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCount>
 struct PrefillAttention {
   using Stages = Ring<StageCount>;
   static constexpr int kGroup = Heads / KvHeads, kPages = Keys / kPageSize, kTileBytes = Keys * Dim * 2;
@@ -69,80 +69,51 @@ struct PrefillAttention {
       const auto offset_of = [&](int row) {
         return (int64_t(work.token + min(query_of(row), work.queries - 1)) * Heads + head_of(row)) * Dim;
       };
-      uint4 q[Dim / 16], weights[kPages];
+      uint4 q[Dim / 16];
 #pragma unroll
-      for (int i = 0; i < Dim / 16; ++i) q[i] = query_operand(a.q + offset_of(0), a.q + offset_of(1), 16 * i);
+      for (int i = 0; i < Dim / 16; ++i)
+        q[i] = query_operand(a.q + offset_of(0), true, a.q + offset_of(1), true, 16 * i);
 
       Softmax softmax;
-      float sums[Dim / 2] = {}, scores[Keys / 2], decay[2];
-      const auto weigh = [&](int first_key) {
-        const bool all_seen = first_key + Keys - 1 <= work.position && work.position + work.queries - first_key <= a.window;
-        if (!all_seen) Softmax::mask(scores, first_key, {work.position + query_of(0), work.position + query_of(1)}, a.window);
-        softmax.weigh(scores, a.scale, decay);
-      };
-      const auto round_weights = [&] {
-#pragma unroll
-        for (int i = 0; i < kPages; ++i) weights[i] = as_operand(scores + 8 * i);
-      };
-      const int begin = __shfl_sync(kAllLanes, work.first_page, 0) * kPageSize, end = __shfl_sync(kAllLanes, work.end_page, 0) * kPageSize;
-
-      if constexpr (Overlap) {
-        // One tile's values are summed during the next tile's softmax.
+      float sums[Dim / 2] = {};
+      const int end = __shfl_sync(kAllLanes, work.end_page, 0) * kPageSize;
+#pragma unroll 1
+      for (int key = __shfl_sync(kAllLanes, work.first_page, 0) * kPageSize; key < end; key += Keys, ring.advance()) {
+        float scores[Keys / 2], decay[2];
         ring.wait();
+        fence_for_wgmma();
         start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
         finish_mma<Keys>(scores);
-        weigh(begin);
-        round_weights();
-#pragma unroll 1
-        for (int first_key = begin + Keys; first_key < end; first_key += Keys) {
-          const Stages last = ring;
-          ring.advance();
-          ring.wait();
-          start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
-          start_mma<Dim, true>(sums, weights, values(last.stage));
-          finish_mma<Keys, 1>(scores);
-          weigh(first_key);
-          finish_mma<Dim>(sums);
-          last.release();
-          Softmax::fade(sums, decay);
-          round_weights();
-        }
+
+        const bool all_seen = key + Keys - 1 <= work.position && work.position + work.queries - key <= a.window;
+        if (!all_seen) Softmax::mask(scores, key, {work.position + query_of(0), work.position + query_of(1)}, a.window);
+        softmax.weigh(scores, a.scale, decay);
+        Softmax::fade(sums, decay);
+
+        uint4 weights[kPages];
+#pragma unroll
+        for (int i = 0; i < kPages; ++i) weights[i] = as_operand(scores + 8 * i);
         start_mma<Dim, true>(sums, weights, values(ring.stage));
         finish_mma<Dim>(sums);
         ring.release();
-        ring.advance();
-      } else {
-#pragma unroll 1
-        for (int first_key = begin; first_key < end; first_key += Keys, ring.advance()) {
-          ring.wait();
-          start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
-          finish_mma<Keys>(scores);
-          weigh(first_key);
-          Softmax::fade(sums, decay);
-          round_weights();
-          start_mma<Dim, true>(sums, weights, values(ring.stage));
-          finish_mma<Dim>(sums);
-          ring.release();
-        }
       }
 
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float sink = fast_exp2(sink_of(a, head_of(row)) - softmax.largest[row]);
         const float inverse = __fdividef(1.0f, warp_sum<4>(softmax.total[row]) + sink);
-        if (query_of(row) >= work.queries) continue;
-        uint32_t* to = reinterpret_cast<uint32_t*>(a.out + offset_of(row)) + lane_id() % 4;
-#pragma unroll
-        for (int i = 0; i < Dim / 8; ++i) to[4 * i] = pack_pair(sums[4 * i + 2 * row] * inverse, sums[4 * i + 2 * row + 1] * inverse);
+        if (query_of(row) < work.queries)
+          store_row<Dim>(a.out + offset_of(row) + lane_id() % 4 * 2, sums + 2 * row, inverse);
       }
     });
   }
 };
 
 // Shared memory: Stages * 4 * Keys * Dim + 1,024 bytes.
-template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages, bool Overlap>
-__global__ __launch_bounds__(128 * Consumers + 128, 1) void prefill_attention(const __grid_constant__ AttentionArguments a) {
-  using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages, Overlap>;
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages>
+__global__ __launch_bounds__(128 * Consumers + 128,
+                             1) void prefill_attention(const __grid_constant__ AttentionArguments a) {
+  using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages>;
   __shared__ typename Ring<Stages>::Barriers barriers;
   if (threadIdx.x == 0) barriers.init(128, 4 * Consumers);
   __syncthreads();

@@ -84,8 +84,9 @@ def build(kernels: Iterable[Kernel], arch: str, *, progress: bool = True) -> Non
 
 
 def _options(arch: str) -> list[str]:
-    """`sm_90` without the `a` has no wgmma, so it takes the portable paths."""
-    return [f"--gpu-architecture={arch}", "--std=c++20", "--ptxas-options=-v", "-DNDEBUG", "--frandom-seed=0", *os.environ.get("XFLAGS", "").split()]
+    """NVRTC's own cache is off, as a hit in it comes without ptxas's report."""
+    fixed = ["--std=c++20", "--ptxas-options=-v", "-DNDEBUG", "--frandom-seed=0", "--no-cache"]
+    return [f"--gpu-architecture={arch}", *fixed]
 
 
 def _job(kernel: Kernel, arch: str) -> tuple[str, str, list[str]]:

@@ -59,9 +59,8 @@ def vector_bytes(*tensors: Tensor | None) -> int:
     for tensor in tensors:
         if tensor is not None:
             size = tensor.element_size()
-            bits |= (tensor.storage_offset() * size if tensor.is_meta else tensor.data_ptr()) | tensor.shape[
-                -1
-            ] * size
+            start = int(tensor.storage_offset()) * size if tensor.is_meta else tensor.data_ptr()
+            bits |= start | tensor.shape[-1] * size
             for stride in tensor.stride()[:-1]:
                 bits |= stride * size
     return bits & -bits

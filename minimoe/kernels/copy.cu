@@ -66,8 +66,8 @@ __global__ __launch_bounds__(Threads) void copy(To* dst, const From* src, Layout
 
 // dst[y][x] = src[x][y] for x < width and y < height, in each matrix of `batch`. `Lanes` divides both.
 template <class To, class From, int Lanes, int Rank, int Threads, int Tile>
-__global__ __launch_bounds__(Threads) void transpose(Rows<To> dst, Rows<const From> src, Layout<Rank> batch,
-                                                     int width, int height) {
+__global__ __launch_bounds__(Threads) void transpose(Rows<To> dst, Rows<const From> src, Layout<Rank> batch, int width,
+                                                     int height) {
   constexpr int kAcross = Tile / Lanes, kDown = Threads / kAcross, kParts = Tile / kDown;
   __shared__ To tile[Tile][Tile + ceil_div(4, sizeof(To))];  // padded by a bank, for reading columns
 

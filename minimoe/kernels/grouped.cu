@@ -7,18 +7,9 @@
 // consumer warpgroups, which take its chunks in turn and add their sums up at the end.
 //
 // Weight bandwidth bounds it at few tokens a group, and the tensor cores from about 64.
-#include "include/formats.cuh"
+#include "include/product.cuh"
 
 namespace minimoe {
-
-// A stack of `Groups` matrices with `Outputs` outputs (twice as many rows if gated) and `Columns` columns.
-template <class Format_, int Groups, int Outputs, int Columns, bool Gated>
-struct Matrices {
-  using Format = Format_;
-  static constexpr int kGroups = Groups, kOutputs = Outputs, kColumns = Columns;
-  static constexpr bool kGated = Gated;
-  static constexpr int kBands = ceil_div(Outputs, Gated ? 32 : 64), kChunks = ceil_div(Columns, 64);
-};
 
 // A stage of the ring holds `Chunks` chunks of each band. `Blocks` blocks share a processor.
 template <int Tokens, int Bands, int Split, int Chunks, int Stages, int Blocks>
@@ -31,18 +22,16 @@ struct Tiling {
   static constexpr int kThreads = kConsumers + kProducers;
 };
 
-struct Epilogue {
-  float factor;  // on the sums, before the bias
-  float alpha, limit, shift;  // SwiGLU's
-};
-
-template <class M, class T>
+// With `InFp8`, x holds the codes of `quantize_tokens`, two to an element, and the products are in FP8.
+template <class M, class T, bool InFp8>
 struct GroupedProduct {
   using Format = typename M::Format;
   using Stages = Ring<T::kStages>;
   static_assert(M::kChunks % T::kChunks == 0 && T::kChunks % T::kSplit == 0);
   static constexpr int kSteps = M::kChunks / T::kChunks, kRowTiles = ceil_div(M::kBands, T::kBands);
-  static constexpr int kTokenBytes = T::kChunks * T::kTokens * 128, kBandBytes = T::kChunks * kChunkBytes<Format>;
+  static_assert(!InFp8 || (T::kChunks == 2 && T::kSplit == 1 && M::kColumns % 128 == 0));
+  static constexpr int kPanels = InFp8 ? 1 : T::kChunks;  // of tokens, in a stage
+  static constexpr int kTokenBytes = kPanels * T::kTokens * 128, kBandBytes = T::kChunks * kChunkBytes<Format>;
 
   struct Item {
     int group, first_row, tokens, first_band;
@@ -72,7 +61,16 @@ struct GroupedProduct {
       }
     }
 
-    __device__ int items() const { return first_tile[M::kGroups] * kRowTiles; }
+    // Calls f(item) for each of this block's. A few blocks alone cannot use all the bandwidth, so up to an
+    // eighth of them stay idle if that fills the last round.
+    template <class F>
+    __device__ __forceinline__ void each_item(F f) const {
+      const int items = first_tile[M::kGroups] * kRowTiles;
+      const int enough = ceil_div(items, max(1, ceil_div(items, gridDim.x)));
+      const int blocks = 8 * enough >= 7 * gridDim.x ? enough : gridDim.x;
+      if (blockIdx.x >= blocks) return;
+      for (int index = blockIdx.x; index < items; index += blocks) f(item(index));
+    }
 
     // By a whole warp. Neighbouring items share their tokens, and then their weights, in the L2 cache.
     __device__ Item item(int index) const {
@@ -93,31 +91,21 @@ struct GroupedProduct {
 
   // Where an item's weights start. A band past the end repeats the last, and is not stored.
   __device__ static const uint8_t* band_source(const uint8_t* weights, const Item& item, int band) {
-    return weights + int64_t(item.group * M::kBands + min(item.first_band + band, M::kBands - 1)) * (kSteps * kBandBytes);
+    return M::band(weights, item.group, min(item.first_band + band, M::kBands - 1));
   }
 
   __device__ static void load_weights(const Stages& ring, const uint8_t* weights, const Item& item, int step) {
     const uint64_t policy = l2_policy(T::kTokens <= 64);
-#if MINIMOE_HOPPER
-    if (elect_one()) {
 #pragma unroll
-      for (int band = 0; band < T::kBands; ++band) {
-        ring.copy_bulk(band_at(ring.stage, band), band_source(weights, item, band) + step * kBandBytes, kBandBytes, policy);
-      }
-    }
-#else
     for (int band = 0; band < T::kBands; ++band) {
-      for (int at = lane_id() * 16; at < kBandBytes; at += 512) {
-        copy_async(band_at(ring.stage, band) + at, band_source(weights, item, band) + step * kBandBytes + at, true, policy);
-      }
+      ring.copy_by_warp(band_at(ring.stage, band), band_source(weights, item, band) + step * kBandBytes, kBandBytes,
+                        policy);
     }
-#endif
   }
 
   // One warp streams the weights. They do not depend on x, so it fills the ring before it waits for that.
   __device__ static void produce_weights(Stages ring, const Table& table, const uint8_t* weights) {
-    for (int index = blockIdx.x; index < table.items(); index += gridDim.x) {
-      const Item item = table.item(index);
+    table.each_item([&](const Item& item) {
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step, ring.advance()) {
         if (ring.lap == 1 && ring.stage == 0) wait_for_inputs(), start_next_kernel();
@@ -125,7 +113,7 @@ struct GroupedProduct {
         load_weights(ring, weights, item, step);
         ring.publish();
       }
-    }
+    });
   }
 
   // The other producer warps gather the tokens: eight threads copy one token's 128 bytes of a chunk.
@@ -133,8 +121,7 @@ struct GroupedProduct {
   __device__ static void produce_tokens(Stages ring, const Table& table, Rows<const bf16> x, const int* source) {
     constexpr int kAtOnce = T::kGatherers / 8, kPasses = ceil_div(T::kTokens, kAtOnce);
     const int thread = threadIdx.x - T::kConsumers - 32, column = thread % 8 * 8, line = thread / 8;
-    for (int index = blockIdx.x; index < table.items(); index += gridDim.x) {
-      const Item item = table.item(index);
+    table.each_item([&](const Item& item) {
       uint32_t rows[kPasses];  // where each starts, in 16-byte units
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
@@ -143,44 +130,78 @@ struct GroupedProduct {
       }
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step, ring.advance()) {
-        const int first_column = step * T::kChunks * 64 + column;
+        const int first_column = step * kPanels * 64 + column;
         const uint4* from = reinterpret_cast<const uint4*>(x.data + first_column);
         // The swizzle repeats every 8 rows, so two addresses serve all passes.
-        const uint32_t to[2] = {token_tile(ring.stage).at(line, column), token_tile(ring.stage).at(line + kAtOnce, column)};
+        const auto tile = token_tile(ring.stage);
+        const uint32_t to[2] = {tile.at(line, column), tile.at(line + kAtOnce, column)};
         ring.acquire();
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
 #pragma unroll
-          for (int chunk = 0; chunk < T::kChunks; ++chunk) {
-            const bool inside = M::kColumns % 64 == 0 || first_column + chunk * 64 < M::kColumns;
-            copy_async_if(pass * kAtOnce < item.tokens - line, to[pass % 2] + (pass / 2 * 2 * kAtOnce + chunk * T::kTokens) * 128,
-                          from + rows[pass] + chunk * 8, inside);
+          for (int panel = 0; panel < kPanels; ++panel) {
+            const bool inside = M::kColumns % 64 == 0 || first_column + panel * 64 < M::kColumns;
+            const int offset = (pass / 2 * 2 * kAtOnce + panel * T::kTokens) * 128;
+            copy_async_if(pass * kAtOnce < item.tokens - line, to[pass % 2] + offset, from + rows[pass] + panel * 8,
+                          inside);
           }
         }
         ring.publish();
       }
+    });
+  }
+
+  // Adds one stage to the sums of N tokens.
+  template <int N>
+  __device__ __forceinline__ static void add_stage(int stage, float* sums, int warp) {
+    const int band = warp / 4 % T::kBands, turn = T::kSplit > 1 ? warp / 4 / T::kBands : 0;
+    fence_for_wgmma();
+    uint4 a[T::kChunks / T::kSplit][4];
+#pragma unroll
+    for (int i = 0; i < T::kChunks / T::kSplit; ++i) {
+      const int chunk = i * T::kSplit + turn;
+      if (i >= 2) finish_mma<0, 1>(sums);  // two chunks' operands in registers are enough
+      Share<Format> share;
+      share.read(band_at(stage, band) + chunk * kChunkBytes<Format>, warp % 4);
+      Format::decode(share, a[i]);
+      start_mma<N, false>(sums, a[i], Tile<T::kTokens>{token_tile(stage).at(0, chunk * 64)});
     }
+    finish_mma<N>(sums);
+  }
+
+  // The same in FP8. The sums are kept in `units`, the latest weights' scales, so no second set is needed.
+  template <int N>
+  __device__ __forceinline__ static void add_fp8_stage(int stage, float* sums, float (&units)[2], int warp) {
+    Share<Fp8> first, second;
+    first.read(band_at(stage, warp / 4), warp % 4);
+    second.read(band_at(stage, warp / 4) + kChunkBytes<Fp8>, warp % 4);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float scale = Fp8::scale(first, row), ratio = __fdividef(units[row], scale * 0x1p-120f);
+      units[row] = scale * 0x1p-120f;
+#pragma unroll
+      for (int i = 0; i < N / 4; ++i) sums[i / 2 * 4 + 2 * row + i % 2] *= ratio;
+    }
+    uint4 a[4] = {first.words[0], first.words[1], second.words[0], second.words[1]};
+    fence_for_wgmma();
+    start_mma<N, false, true>(sums, a, token_tile(stage));
+    finish_mma<N>(sums);
   }
 
   // One item's sums, by the narrowest product that holds its tokens.
   template <int N>
-  __device__ __forceinline__ static void multiply(Stages& ring, float* sums, int tokens, int warp) {
+  __device__ __forceinline__ static void multiply(Stages& ring, float* sums, float (&units)[2], int tokens, int warp) {
     if constexpr (N < T::kTokens) {
-      if (tokens > N) return multiply<N + T::kTokenStep>(ring, sums, tokens, warp);
+      if (tokens > N) return multiply<N + T::kTokenStep>(ring, sums, units, tokens, warp);
     }
-    const int band = warp / 4 % T::kBands, turn = T::kSplit > 1 ? warp / 4 / T::kBands : 0;
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step, ring.advance()) {
       ring.wait();
-      uint4 a[T::kChunks / T::kSplit][4];
-#pragma unroll
-      for (int i = 0; i < T::kChunks / T::kSplit; ++i) {
-        const int chunk = i * T::kSplit + turn;
-        if (!(VAR & 16) && i >= 2) finish_mma<0, 1>(sums);  // two chunks' operands in registers are enough
-        Format::decode(band_at(ring.stage, band) + chunk * kChunkBytes<Format>, warp % 4, a[i]);
-        start_mma<N, false>(sums, a[i], Tile<T::kTokens>{token_tile(ring.stage).at(0, chunk * 64)});
+      if constexpr (InFp8) {
+        add_fp8_stage<N>(ring.stage, sums, units, warp);
+      } else {
+        add_stage<N>(ring.stage, sums, warp);
       }
-      finish_mma<N>(sums);
       ring.release();
     }
   }
@@ -206,75 +227,58 @@ struct GroupedProduct {
     return true;
   }
 
-  __device__ static float swiglu(float gate, float up, const Epilogue& e) {
-    gate = fminf(gate, e.limit);
-    up = fminf(fmaxf(up, -e.limit), e.limit) + e.shift;
-    return __fdividef(gate * up, 1.0f + fast_exp2(gate * (-kLog2E * e.alpha)));
-  }
-
-  __device__ __forceinline__ static void consume(Stages ring, const Table& table, const bf16* bias, Rows<bf16> out,
-                                                 const Epilogue& e) {
-    const int warp = warp_id(), g = lane_id() / 4, t = lane_id() % 4;
-    for (int index = blockIdx.x; index < table.items(); index += gridDim.x) {
-      const Item item = table.item(index);
-      const int strip = (item.first_band + warp / 4 % T::kBands) * 4 + warp % 4;
-      const int upper = matrix_row<M::kGated>(strip, g, M::kOutputs), lower = matrix_row<M::kGated>(strip, g + 8, M::kOutputs);
-      __nv_bfloat162 biases = as_pair(0);
-      if (bias && upper >= 0) {
-        const bf16* own = bias + item.group * M::kOutputs * (M::kGated ? 2 : 1);
-        biases = {own[upper], own[lower]};
+  __device__ __forceinline__ static void consume(Stages ring, const Table& table, const ProductArguments& a) {
+    const int warp = warp_id(), g = lane_id() / 4;
+    table.each_item([&](const Item& item) {
+      const StripWriter<M> writer(a.bias, item.group, (item.first_band + warp / 4 % T::kBands) * 4 + warp % 4);
+      float token_scales[ceil_div(T::kTokens, 32)];  // lane l has those of tokens l, l + 32, ...
+#pragma unroll
+      for (int i = 0; InFp8 && i < T::kTokens; i += 32) {
+        const int row = item.first_row + min(i + lane_id(), item.tokens - 1);
+        token_scales[i / 32] = a.x_scales[a.source ? a.source[row] : row];
       }
 
-      float sums[T::kTokens / 2] = {};
-      multiply<T::kTokenStep>(ring, sums, __shfl_sync(kAllLanes, item.tokens, 0), warp);
-      if (!gather_turns(sums)) continue;
+      float sums[T::kTokens / 2] = {}, units[2] = {};
+      multiply<T::kTokenStep>(ring, sums, units, __shfl_sync(kAllLanes, item.tokens, 0), warp);
+      if (!gather_turns(sums)) return;
 
-      // Each block of sums is transposed, so that a lane holds neighbouring outputs of token g.
-      const int column = M::kGated ? strip * 8 + 2 * t : strip * 16 + 4 * t;
-      const int stored = column < M::kOutputs ? item.tokens - g : 0;
-      bf16* to = out[item.first_row + g] + column;
+      const int stored = writer.column < M::kOutputs ? item.tokens - g : 0;
+      bf16* to = a.out[item.first_row + g] + writer.column;
 #pragma unroll
-      for (int first = 0; first < T::kTokens; first += 8, to += 8 * out.stride) {
+      for (int first = 0; first < T::kTokens; first += 8, to += 8 * a.out.stride) {
         if (first % 32 == 0 && first >= item.tokens) break;
-        float v[4];
+        float* block = sums + first / 2;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) v[i] = sums[first / 2 + i] * e.factor + float(i < 2 ? biases.x : biases.y);
-        if constexpr (M::kGated) {
-          const uint32_t pair = transpose(pack_pair(swiglu(v[0], v[2], e), swiglu(v[1], v[3], e)));
-          if (first < stored) *reinterpret_cast<uint32_t*>(to) = pair;
-        } else {
-          const uint2 four = {transpose(pack_pair(v[0], v[1])), transpose(pack_pair(v[2], v[3]))};
-          if (first < stored) *reinterpret_cast<uint2*>(to) = four;
+        for (int i = 0; InFp8 && i < 2; ++i) {
+          const float scale = __shfl_sync(kAllLanes, token_scales[first / 32], first % 32 + lane_id() % 4 * 2 + i);
+          block[i] *= units[0] * scale, block[i + 2] *= units[1] * scale;
         }
+        writer.write(block, a.epilogue, to, first < stored);
       }
-    }
+    });
   }
 };
 
-// Row r of `out` comes from row source[r] of x, or from row r. Without `offsets`, group 0 has all `rows`.
-// With `prefetch`, the weights and offsets are read before the kernel that writes x has ended.
-template <class M, class T>
-__global__ __launch_bounds__(T::kThreads, T::kBlocks) void grouped_linear(Rows<const bf16> x, const uint8_t* weights,
-                                                                          const bf16* bias, const int* offsets,
-                                                                          const int* source, Rows<bf16> out, int rows,
-                                                                          Epilogue epilogue, bool prefetch) {
-  using Product = GroupedProduct<M, T>;
+// Shared memory: the stages, and 1,024 bytes.
+template <class M, class T, bool InFp8>
+__global__ __launch_bounds__(T::kThreads, T::kBlocks) void grouped_linear(const __grid_constant__ ProductArguments a) {
+  using Product = GroupedProduct<M, T, InFp8>;
   __shared__ typename Product::Stages::Barriers barriers;
   __shared__ typename Product::Table table;
   if (threadIdx.x == 32) barriers.init(T::kProducers, T::kConsumers / 32);
-  if (!prefetch) wait_for_inputs();
-  if (threadIdx.x < 32) table.fill(offsets, rows);
+  if (!a.prefetch) wait_for_inputs();
+  if (threadIdx.x < 32) table.fill(a.offsets, a.rows);
   __syncthreads();
 
   constexpr bool kWide = T::kTokens > 128;  // the sums need the producers' registers
   if (warp_id() >= T::kConsumers / 32) {
     if constexpr (kWide) set_registers<56>();
     if (warp_id() == T::kConsumers / 32) {
-      Product::produce_weights(typename Product::Stages(barriers), table, weights);
+      Product::produce_weights(typename Product::Stages(barriers), table, a.weights);
     } else {
       wait_for_inputs();
       start_next_kernel();
-      Product::produce_tokens(typename Product::Stages(barriers), table, x, source);
+      Product::produce_tokens(typename Product::Stages(barriers), table, a.x, a.source);
     }
     commit_copies();
     wait_for_copies<0>();
@@ -282,7 +286,7 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void grouped_linear(Rows<c
     if constexpr (kWide) set_registers<T::kBands == 3 ? 152 : 224>();
     wait_for_inputs();
     start_next_kernel();
-    Product::consume(typename Product::Stages(barriers), table, bias, out, epilogue);
+    Product::consume(typename Product::Stages(barriers), table, a);
   }
 }
 

@@ -173,12 +173,10 @@ def _load(kernel: Kernel, arch: str, index: int) -> Any:
     static = _checked(
         driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), kernel
     )
-    dynamic = torch.cuda.get_device_properties(index).shared_memory_per_block_optin - static
+    card: Any = torch.cuda.get_device_properties(index)  # torch's stubs lack the field
+    dynamic = card.shared_memory_per_block_optin - static
     limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(driver.cuFuncSetAttribute(function, limit, dynamic), kernel)
-    if os.environ.get("CARVE"):
-        carve = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-        _checked(driver.cuFuncSetAttribute(function, carve, int(os.environ["CARVE"])), kernel)
     return function
 
 

@@ -18,33 +18,29 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
   extern __shared__ uint4 ring[];
   __shared__ float2 partial[2][Warps][Halves * 32];
   const int warp = threadIdx.x / 32, g = lane_id() / 4, t = lane_id() % 4;
-  const int first_column = warp * (VAR & 4 ? 1 : kPieces) * 32 + t * 8;
-  constexpr int kStride = VAR & 4 ? Warps * 32 : 32;
+  const int first_column = warp * kPieces * 32 + t * 8;
   const uint64_t policy = l2_policy(true);
 
   const auto slot_at = [&](int slot) { return shared_address(ring + slot * Warps * 32 + threadIdx.x); };
   const auto request = [&](int slot, int tile, int piece) {  // `piece` may run on into later tiles
-    const int row = (tile + piece / kPieces * gridDim.x) * 8 + g, column = first_column + piece % kPieces * kStride;
+    const int row = (tile + piece / kPieces * gridDim.x) * 8 + g, column = first_column + piece % kPieces * 32;
     const bool inside = kEven || column < Columns;
     if (row < outputs) copy_async(slot_at(slot), weight[row] + (inside ? column : 0), inside, policy);
     commit_copies();
   };
   const auto read_x = [&](int piece, int half) {
-    const int token = half * 8 + g, column = first_column + piece * kStride;
+    const int token = half * 8 + g, column = first_column + piece * 32;
     const bool inside = token < tokens && (kEven || column < Columns);
     return inside ? __ldcg(reinterpret_cast<const uint4*>(x[token] + column)) : uint4{};
   };
 
-  if (!prefetch) wait_for_inputs();
+  start_early_or_wait(prefetch);
 #pragma unroll
   for (int i = 0; i < Depth; ++i) request(i, blockIdx.x, i);
-#if MINIMOE_HOPPER
-  if ((VAR & 1) && warp == 0) {  // the rest of the first tiles, into the L2 cache
-    const int row = (blockIdx.x + (Depth / kPieces + lane_id() / 8) * gridDim.x) * 8 + lane_id() % 8;
-    if (row < outputs && lane_id() < (VAR & 2 ? 8 : 32)) asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(weight[row]), "r"(Columns * 2), "l"(policy));
-  }
-#endif
-  if (VAR & 8) start_next_kernel();
+  // The bias is cold too, and its loads would queue behind the weights', tile after tile.
+  __shared__ bf16 first_biases[Warps * 32];
+  const int own_output = (blockIdx.x + threadIdx.x / 8 * gridDim.x) * 8 + threadIdx.x % 8;
+  if (bias && own_output < outputs) first_biases[threadIdx.x] = bias[own_output];
   wait_for_inputs();
   start_next_kernel();
 
@@ -54,17 +50,17 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
     for (int i = 0; i < kPieces * Halves; ++i) kept[i / Halves][i % Halves] = read_x(i / Halves, i % Halves);
   }
 
-  for (int tile = blockIdx.x, slot = 0, buffer = 0; tile * 8 < outputs; tile += gridDim.x, buffer ^= 1) {
+  for (int tile = blockIdx.x, slot = 0, round = 0; tile * 8 < outputs; tile += gridDim.x, ++round) {
     const int token = threadIdx.x / 8, output = tile * 8 + threadIdx.x % 8;  // what this thread will store
     const bool stores = token < tokens && output < outputs;
-    const bf16 offset = stores && bias ? bias[output] : bf16(0.0f);
+    const int buffer = round % 2;
     // As an A operand, a piece's even words are row g and its odd words row g + 8. Each meets the
     // same words of x in a product of its own, and the other half of that product is dropped.
     float even[Halves][4] = {}, odd[Halves][4] = {};
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       wait_for_copies<Depth - 1>();
-      const uint4 w = load_shared16(slot_at(slot));
+      const uint4 w = load16(slot_at(slot));
 #pragma unroll
       for (int half = 0; half < Halves; ++half) {
         const uint4 v = kKeepX ? kept[kKeepX ? piece : 0][half] : read_x(piece, half);
@@ -84,7 +80,8 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
       float sum = 0;
 #pragma unroll
       for (int w = 0; w < Warps; ++w) sum += reinterpret_cast<const float*>(partial[buffer][w])[at];
-      y[token][output] = Out(sum + float(offset));
+      if (bias) sum += float(round < Warps * 4 ? first_biases[round * 8 + output % 8] : bias[output]);
+      y[token][output] = Out(sum);
     }
   }
 }

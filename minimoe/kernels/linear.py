@@ -9,7 +9,7 @@ from minimoe.kernels.grouped import grouped_linear
 from minimoe.kernels.types import PackedWeights
 
 _FEW_TOKENS = 16
-_RING_BYTES = 96 * 1024  # leaves room for the kernel before to share the processor
+_RING_BYTES = 120 * 1024  # too much for two blocks on a processor, yet leaves room for another kernel
 
 
 def linear(
@@ -22,8 +22,8 @@ def linear(
 ) -> Tensor:
     """`x @ weight.T + bias` on bf16, with float32 sums. `out_dtype` may ask for those unrounded.
 
-    `weight` is `[outputs, columns]`, or one packed matrix with its bias inside. `prefetch` promises
-    that the kernel launched just before did not write the weight, which may then be read while it runs.
+    `weight` is `[outputs, columns]`, or one packed matrix with its bias inside. `prefetch` covers
+    the weight and the bias.
     """
     if isinstance(weight, PackedWeights):
         require(weight.shape[0] == 1, f"weight must hold one matrix, not {weight.shape[0]}")

@@ -21,7 +21,8 @@ __global__ void mask_logits(Rows<float> logits, const int* rows, Rows<const uint
   const int token = blockIdx.y * Threads + threadIdx.x;
   wait_for_inputs();
   start_next_kernel();
-  if (token < vocab && !(allowed[blockIdx.x][token / 32] >> token % 32 & 1)) logits[rows[blockIdx.x]][token] = -kInfinity;
+  if (token < vocab && !(allowed[blockIdx.x][token / 32] >> token % 32 & 1))
+    logits[rows[blockIdx.x]][token] = -kInfinity;
 }
 
 }  // namespace minimoe

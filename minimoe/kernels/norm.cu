@@ -8,8 +8,8 @@ namespace minimoe {
 
 // y = norm(x). With `Add`: sum = residual + scale * x, and y = norm(sum); `residual` may be null.
 template <class T, class W, int Width, int Lanes, int Threads, bool Add>
-__global__ __launch_bounds__(Threads) void rms_norm(Rows<const T> x, Rows<const T> residual, const W* weight,
-                                                    Rows<T> y, Rows<T> sum, float scale, float eps) {
+__global__ __launch_bounds__(Threads) void rms_norm(Rows<const T> x, Rows<const T> residual, const W* weight, Rows<T> y,
+                                                    Rows<T> sum, float scale, float eps) {
   using Row = BlockRow<Width, Lanes, Threads>;
   const int token = blockIdx.x;
   wait_for_inputs();
@@ -31,31 +31,45 @@ __global__ __launch_bounds__(Threads) void rms_norm(Rows<const T> x, Rows<const 
   row.write(y[token]);
 }
 
-// The sum over a token's K choices of weights[k] * rows[index[k]], in that order. All the rows are
-// requested before the first is added.
-template <int K, class Row, class T>
-__device__ Row weighted_sum(Rows<const T> rows, const int* index, const float* weights) {
-  constexpr int kBatch = Row::kParts * K <= 16 ? K : ceil_div(8, Row::kParts);
-  Row row;
+// One token's K rows and their weights, a pair in each lane.
+template <int K>
+struct Choices {
+  int rows[ceil_div(K, 32)];
+  float weights[ceil_div(K, 32)];
+
+  __device__ Choices(const int* index, const float* factors) {
 #pragma unroll
-  for (int first = 0; first < K; first += kBatch) {
-    typename Row::template Loaded<T> loaded[kBatch];
-    int source[kBatch];
-    float factors[kBatch];
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      source[k] = first + k < K ? index[first + k] : -1;
-      factors[k] = first + k < K ? weights[first + k] : 0.0f;
+    for (int first = 0; first < K; first += 32) {
+      const int k = min(first + lane_id(), K - 1);
+      rows[first / 32] = index[k], weights[first / 32] = factors[k];
     }
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      if (source[k] >= 0) loaded[k].read(rows[source[k]]);
-    }
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) row.add(loaded[k], source[k] >= 0 ? factors[k] : 0.0f);
   }
-  return row;
-}
+
+  // The sum of weights[k] * all[rows[k]], in that order. A batch of rows is requested before the first is added.
+  template <class Row, class T>
+  __device__ Row weighted_sum(Rows<const T> all) const {
+    constexpr int kBatch = Row::kParts * K <= 16 ? K : ceil_div(8, Row::kParts);
+    Row row;
+#pragma unroll
+    for (int first = 0; first < K; first += kBatch) {
+      typename Row::template Loaded<T> loaded[kBatch];
+      int sources[kBatch];
+      float factors[kBatch];
+#pragma unroll
+      for (int i = 0, k = first; i < kBatch; ++i, ++k) {
+        sources[i] = k < K ? __shfl_sync(kAllLanes, rows[k / 32], k % 32) : -1;
+        factors[i] = k < K ? __shfl_sync(kAllLanes, weights[k / 32], k % 32) : 0.0f;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (sources[i] >= 0) loaded[i].read(all[sources[i]]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) row.add(loaded[i], sources[i] >= 0 ? factors[i] : 0.0f);
+    }
+    return row;
+  }
+};
 
 template <class T, int Width, int Lanes, int Threads, int K>
 __global__ __launch_bounds__(Threads) void unpermute(Rows<const T> rows, Rows<const int> index,
@@ -63,7 +77,8 @@ __global__ __launch_bounds__(Threads) void unpermute(Rows<const T> rows, Rows<co
   const int token = blockIdx.x;
   wait_for_inputs();
   start_next_kernel();
-  weighted_sum<K, BlockRow<Width, Lanes, Threads>>(rows, index[token], weights[token]).write(out[token]);
+  const Choices<K> choices(index[token], weights[token]);
+  choices.template weighted_sum<BlockRow<Width, Lanes, Threads>>(rows).write(out[token]);
 }
 
 // sum = residual + scale * unpermute(rows), and y = norm(sum).
@@ -71,20 +86,19 @@ template <class T, class W, int Width, int Lanes, int Threads, int K>
 __global__ __launch_bounds__(Threads) void unpermute_norm(Rows<const T> rows, Rows<const int> index,
                                                           Rows<const float> weights, Rows<const T> residual,
                                                           const W* weight, Rows<T> y, Rows<T> sum, float scale,
-                                                          float eps) {
+                                                          float eps, bool prefetch) {
   using Row = BlockRow<Width, Lanes, Threads>;
   const int token = blockIdx.x;
-  if (EARLY & 2) start_next_kernel();
-  // Prefetches are safe before the wait, and the weight is cold: a whole step's reads came since its last use.
-  Row::each([&](int, int column) { prefetch_line(weight + column); });
-  wait_for_inputs();
-  start_next_kernel();
-
+  start_early_or_wait(prefetch);
+  const Choices<K> choices(index[token], weights[token]);
   typename Row::template Loaded<T> stream;
   typename Row::template Loaded<W> gain;
   if (residual) stream.read(residual[token]);
   gain.read(weight);
-  Row row = weighted_sum<K, Row>(rows, index[token], weights[token]);
+  wait_for_inputs();
+  start_next_kernel();
+
+  Row row = choices.template weighted_sum<Row>(rows);
   row.join(stream, scale);
   row.write(sum[token]);
   row.normalize(gain, eps);

@@ -60,8 +60,12 @@ def unpermute_add_rms_norm(
     eps: float,
     *,
     scale: float = 1.0,
+    prefetch: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`add_rms_norm` of `unpermute`'s sum, in one pass and with no rounding in between."""
+    """`add_rms_norm` of `unpermute`'s sum, in one pass and with no rounding in between.
+
+    `prefetch` covers every input but `rows`.
+    """
     check_norm(rows, "rows", residual, weight, index)
     _check_choices(rows, index, weights)
     if rows.is_cpu:
@@ -70,12 +74,14 @@ def unpermute_add_rms_norm(
     shape, threads = _row_shape(rows, residual, weight, parts=1)
     name = f"unpermute_norm<{jit.ctype(rows.dtype)}, {jit.ctype(weight.dtype)}, {shape}, {index.shape[1]}>"
     inputs = map(jit.rows, (rows, index, weights, residual))
-    arguments = (*inputs, weight, jit.rows(y), jit.rows(total), float(scale), float(eps))
-    jit.launch(jit.Kernel("norm.cu", name), rows.device, len(y), threads, *arguments)
+    arguments = (weight, jit.rows(y), jit.rows(total), float(scale), float(eps), prefetch)
+    jit.launch(jit.Kernel("norm.cu", name), rows.device, len(y), threads, *inputs, *arguments)
     return y, total
 
 
-def check_norm(x: Tensor, name: str, residual: Tensor | None, weight: Tensor, index: Tensor | None = None) -> None:
+def check_norm(
+    x: Tensor, name: str, residual: Tensor | None, weight: Tensor, index: Tensor | None = None
+) -> None:
     _check_rows(x, name)
     check("index", index, torch.int32, (None, None), x.device, strided=True)
     tokens = len(x if index is None else index)

@@ -74,9 +74,11 @@ def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _serve() -> None:
-    while sys.stdin.buffer.peek(1):
+    while True:
         try:
             reply: tuple[bytes, str] | str = (*compile_instance(*pickle.load(sys.stdin.buffer)),)
+        except EOFError:
+            return
         except KernelError as error:
             reply = str(error)
         pickle.dump(reply, sys.stdout.buffer)

@@ -44,7 +44,8 @@ __global__ __launch_bounds__(128) void pack_weights(const uint8_t* weights, cons
 
   const int row = t / 2 ? rows[1] : rows[0], column = first_column + t % 2 * 32;
   const bool real = row >= 0 && column < shape.columns;
-  const int64_t scale = (group * shape.scale_rows + row / shape.block_rows) * shape.scale_columns + column / shape.block_columns;
+  const int64_t scale =
+      (group * shape.scale_rows + row / shape.block_rows) * shape.scale_columns + column / shape.block_columns;
   if constexpr (kBits == 4) {
     chunk[2048 + threadIdx.x] = real ? max(static_cast<const uint8_t*>(scales)[scale] + 126 - shift, 0) : 0;
   } else if (kBits == 8 && g % 4 == 0 && t % 2 == 0) {

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ def pack_weights(
     *,
     activation: SwiGLU | None = None,
     block: tuple[int, int] = (128, 128),
+    fp8_activations: bool = False,
 ) -> PackedWeights:
     """Lay a stack of `[rows, columns]` matrices out for `grouped_linear`. No weight is requantised.
 
@@ -32,6 +34,9 @@ def pack_weights(
 
     `bias` is `[groups, rows]`. With an activation, all the gate rows come first and then all the up rows.
     On the GPU, the columns and the outputs are multiples of 8, and `block` is a multiple of (8, 64).
+
+    With `fp8_activations`, products of at least 1,024 rows, and 128 a group, round each token to FP8 as well.
+    That needs FP8 weights whose columns and blocks are multiples of 128 wide, and a Hopper GPU.
     """
     device, plain = weight.device, activation_types(weight)
     check("weight", weight, (*plain, torch.uint8, torch.float8_e4m3fn), (None, None, None), device)
@@ -54,8 +59,16 @@ def pack_weights(
         activation is None or rows % 2 == 0,
         f"weight must have as many gate rows as up rows, not {rows} in all",
     )
+    if fp8_activations:
+        require(
+            weight.dtype == torch.float8_e4m3fn and columns % 128 == block[1] % 128 == 0,
+            "fp8_activations needs FP8 weights whose columns and blocks are multiples of 128 wide",
+        )
+        require(weight.is_cpu or jit.target(device).hopper, "fp8_activations needs a Hopper GPU (sm_90a)")
     if weight.is_cpu:
-        return reference.pack_weights(weight, scales, bias, activation=activation, block=block)
+        return reference.pack_weights(
+            weight, scales, bias, activation=activation, block=block, fp8_activations=fp8_activations
+        )
 
     outputs = rows // 2 if activation else rows
     require(
@@ -65,6 +78,7 @@ def pack_weights(
     require(groups <= 1024, f"weight must hold at most 1,024 matrices, not {groups}")
     if weight.dtype == torch.float8_e4m3fn:
         require(block[0] % 8 == block[1] % 64 == 0, f"block must be a multiple of (8, 64), not {block}")
+    kind: Literal["plain", "mxfp4", "fp8"]
     kind = "plain" if scales is None else "mxfp4" if weight.dtype == torch.uint8 else "fp8"
     name, chunk_bytes = FORMATS[kind]
     grid = (-(-columns // 64), -(-rows // 64), groups)
@@ -73,7 +87,9 @@ def pack_weights(
     shape = struct.pack("6i", rows, columns, *scale_shape[1:], *block)
     kernel = jit.Kernel("pack.cu", f"pack_weights<{name}, {int(activation is not None)}>")
     jit.launch(kernel, device, grid, 128, weight, scales, data, shape, shift)
-    return PackedWeights(kind, (groups, rows, columns), activation, data, None, bias, block, 2.0**shift)
+    return PackedWeights(
+        kind, (groups, rows, columns), activation, data, None, bias, block, 2.0**shift, fp8_activations
+    )
 
 
 def _overflow(scales: Tensor) -> int:

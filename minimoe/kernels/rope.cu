@@ -9,8 +9,8 @@ namespace minimoe {
 struct HeadPiece {
   Vector<float, 8> first, second;
 
-  template <int Dim>
-  __device__ static HeadPiece read(const bf16* at) {
+  template <int Dim, class T>
+  __device__ static HeadPiece read(const T* at) {
     return {convert<float>(load<8>(at)), convert<float>(load<8>(at + Dim / 2))};
   }
 
@@ -32,13 +32,11 @@ struct HeadPiece {
     for (int i = 0; i < 8; ++i) first[i] *= factor * weight.first[i], second[i] *= factor * weight.second[i];
   }
 
-  template <int Dim>
-  __device__ void rotate(const float* cos_sin) {
-    const auto cos = load<8>(cos_sin), sin = load<8>(cos_sin + Dim / 2);
+  __device__ void rotate(const HeadPiece& cos_sin) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float a = first[i], b = second[i];
-      first[i] = a * cos[i] - b * sin[i], second[i] = b * cos[i] + a * sin[i];
+      const float a = first[i], b = second[i], cos = cos_sin.first[i], sin = cos_sin.second[i];
+      first[i] = a * cos - b * sin, second[i] = b * cos + a * sin;
     }
   }
 };
@@ -50,20 +48,26 @@ template <int Heads, int KvHeads, int Dim, QkNorm Norm, int Threads>
 __global__ __launch_bounds__(Threads) void rope_and_store(Rows<const bf16> qkv, const int* positions,
                                                           const float* cos_sin, const int* locations,
                                                           const bf16* q_norm, const bf16* k_norm, float eps, float clip,
-                                                          bf16* q, bf16* cache) {
+                                                          bf16* q, bf16* cache, bool prefetch) {
   constexpr int kLanes = Dim / 16, kAllHeads = Heads + 2 * KvHeads;
   const int64_t token = blockIdx.x;
   const int head = min(int(blockIdx.y * Threads + threadIdx.x) / kLanes, kAllHeads), column = threadIdx.x % kLanes * 8;
   const bool is_q = head < Heads, is_k = !is_q && head < Heads + KvHeads;
-  if (EARLY & 1) start_next_kernel();
+
+  start_early_or_wait(prefetch);
+  const int location = locations[token];
+  const HeadPiece angles = HeadPiece::read<Dim>(cos_sin + int64_t(positions[token]) * Dim + column);
+  HeadPiece gain;
+  if (Norm != QkNorm::kNone && (is_q || is_k)) {
+    const int first = Norm == QkNorm::kWhole ? (is_q ? head : head - Heads) * Dim : 0;
+    gain = HeadPiece::read<Dim>((is_q ? q_norm : k_norm) + first + column);
+  }
   wait_for_inputs();
   start_next_kernel();
 
-  const int position = positions[token], location = locations[token];
   HeadPiece piece = HeadPiece::read<Dim>(qkv[token] + min(head, kAllHeads - 1) * Dim + column);
   if constexpr (Norm != QkNorm::kNone) {
     float mean;
-    const bf16* weight = (is_q ? q_norm : k_norm) + column;
     if constexpr (Norm == QkNorm::kEachHead) {
       mean = warp_sum<kLanes>(piece.squares()) / Dim;
     } else {
@@ -71,9 +75,8 @@ __global__ __launch_bounds__(Threads) void rope_and_store(Rows<const bf16> qkv, 
       const float of_q = block_sum(is_q ? piece.squares() : 0.0f, scratch[0]);
       const float of_k = block_sum(is_k ? piece.squares() : 0.0f, scratch[1]);
       mean = is_q ? of_q / (Heads * Dim) : of_k / (KvHeads * Dim);
-      weight += (is_q ? head : head - Heads) * Dim;
     }
-    if (is_q || is_k) piece.scale(rsqrtf(mean + eps), HeadPiece::read<Dim>(weight));
+    if (is_q || is_k) piece.scale(rsqrtf(mean + eps), gain);
   }
   if (clip < kInfinity) {
 #pragma unroll
@@ -82,7 +85,7 @@ __global__ __launch_bounds__(Threads) void rope_and_store(Rows<const bf16> qkv, 
       piece.second[i] = fminf(fmaxf(piece.second[i], -clip), clip);
     }
   }
-  if (is_q || is_k) piece.rotate<Dim>(cos_sin + int64_t(position) * Dim + column);
+  if (is_q || is_k) piece.rotate(angles);
 
   if (is_q) {
     piece.write<Dim>(q + (token * Heads + head) * Dim + column);
@@ -120,7 +123,7 @@ __global__ __launch_bounds__(128) void rope_and_store_latent(HeadsView q_latent,
   HeadPiece latent = HeadPiece::read<kLatent>((is_q ? q_latent.at(token, head) : kv[token]) + column);
   if (column < kRope / 2) {
     HeadPiece piece = HeadPiece::read<kRope>((is_q ? q_rope.at(token, head) : kv[token] + kLatent) + column);
-    piece.rotate<kRope>(cos_sin + int64_t(position) * kRope + column);
+    piece.rotate(HeadPiece::read<kRope>(cos_sin + int64_t(position) * kRope + column));
     piece.write<kRope>(to + kLatent + column);
   }
   if (!is_q) latent.scale(rsqrtf(warp_sum(latent.squares()) / kLatent + eps), HeadPiece::read<kLatent>(norm + column));

@@ -22,6 +22,7 @@ def rope_and_store(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     clip: float | None = None,
+    prefetch: bool = False,
 ) -> Tensor:
     """Norm, clip and rotate, store keys and values in `cache`, and return queries `[tokens, heads, dim]`.
 
@@ -29,6 +30,7 @@ def rope_and_store(
     A row of the float32 `cos_sin` holds a position's `dim / 2` cosines and then its sines; value `i` of a
     head turns with value `i + dim / 2`. A token goes to `page * PAGE_SIZE + offset` in `locations`, or
     nowhere if that is negative. Norm weights of `dim` values norm each head, and longer ones all heads.
+    `prefetch` covers every input but `qkv`.
     """
     device, types = qkv.device, activation_types(qkv)
     check("qkv", qkv, types, (None, None), device, strided=True, aligned=True)
@@ -45,9 +47,8 @@ def rope_and_store(
     check("q_norm", q_norm, types, (heads * dim if whole else dim,), device, aligned=True)
     check("k_norm", k_norm, types, (kv_heads * dim if whole else dim,), device, aligned=True)
     if qkv.is_cpu:
-        options = {"q_norm": q_norm, "k_norm": k_norm}
         return reference.rope_and_store(
-            qkv, positions, cos_sin, cache, locations, **options, eps=eps, clip=clip
+            qkv, positions, cos_sin, cache, locations, q_norm=q_norm, k_norm=k_norm, eps=eps, clip=clip
         )
 
     require(dim in (64, 128), f"cache must have heads of 64 or 128 on the GPU, not {dim}")
@@ -58,7 +59,7 @@ def rope_and_store(
     kernel = jit.Kernel("rope.cu", f"rope_and_store<{heads}, {kv_heads}, {dim}, QkNorm::{norm}, {threads}>")
     q = qkv.new_empty(tokens, heads, dim)
     numbers = (float(eps), math.inf if clip is None else float(clip))
-    arguments = (jit.rows(qkv), positions, cos_sin, locations, q_norm, k_norm, *numbers, q, cache)
+    arguments = (jit.rows(qkv), positions, cos_sin, locations, q_norm, k_norm, *numbers, q, cache, prefetch)
     jit.launch(kernel, device, (tokens, -(-needed // threads)), threads, *arguments)
     return q
 
@@ -99,8 +100,19 @@ def rope_and_store_latent(
         f"q_latent and q_rope must be 512 and 64 wide on the GPU, not {latent} and {rope}",
     )
     q = kv.new_empty(tokens, heads, latent + rope)
-    views = (struct.pack("Qqq", t.data_ptr(), *t.stride()[:2]) for t in (q_latent, q_rope))
-    arguments = (*views, jit.rows(kv), positions, cos_sin, locations, norm, float(eps), q, cache)
+    latent_view, rope_view = (struct.pack("Qqq", t.data_ptr(), *t.stride()[:2]) for t in (q_latent, q_rope))
+    arguments = (
+        latent_view,
+        rope_view,
+        jit.rows(kv),
+        positions,
+        cos_sin,
+        locations,
+        norm,
+        float(eps),
+        q,
+        cache,
+    )
     kernel = jit.Kernel("rope.cu", f"rope_and_store_latent<{heads}>")
     jit.launch(kernel, device, (tokens, heads // 4 + 1), 128, *arguments)
     return q

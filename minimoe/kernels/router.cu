@@ -21,7 +21,7 @@ __global__ __launch_bounds__(256, Width <= 3072 ? 2 : 1) void add_norm_route(
   __shared__ Vector<bf16, 8> normed[Width / 8];
   const int token = blockIdx.x, expert = min(blockIdx.y * 8 + threadIdx.x / 32, Gate::kExperts - 1);
 
-  if (!prefetch) wait_for_inputs();
+  start_early_or_wait(prefetch);
   uint4 pieces[kPieces];
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
@@ -64,6 +64,8 @@ __global__ __launch_bounds__(256, Width <= 3072 ? 2 : 1) void add_norm_route(
   if (lane_id() == 0) logits[expert] = logit;
 
   if (!last_to_arrive(arrivals + 1 + token, gridDim.y)) return;
+  __shared__ int lone_experts[Gate::kChoices];
+  if (gridDim.x == 1) experts = lone_experts;  // spares one token the way through the L2 cache
   if (threadIdx.x < 32) Gate::choose([&](int e) { return __ldcg(logits + e); }, token, options, weights, experts);
   if (!last_to_arrive(arrivals, gridDim.x)) return;
   order_chunk<Held, 256>(experts, gridDim.x * Gate::kChoices, Gate::kChoices, first_held, 0, nullptr, order);

@@ -12,6 +12,7 @@ from minimoe.kernels.norm import add_rms_norm, check_norm
 from minimoe.kernels.types import Gating, Router, RowOrder
 
 _MAX_EXPERTS, _MAX_K, _MAX_SHARED = 512, 16, 16
+_SPREAD = (32, None)
 _ORDER_CHUNK = 1024  # kOrderChunk
 _FUSED_BLOCKS = 512  # past this, reading the router's weights once for each token costs more than launches
 _WORDS = {1: "uint8_t", 2: "uint16_t", 4: "uint32_t", 8: "uint2", 16: "uint4"}
@@ -63,11 +64,16 @@ def permute(x: Tensor, experts: Tensor, num_experts: int, *, first: int = 0) -> 
     size = vector_bytes(x)
     words = x.shape[1] * x.element_size() // size
     views = (struct.pack("Qq", t.data_ptr(), t.stride(0) * t.element_size() // size) for t in (x, out))
-    kernel = jit.Kernel("permute.cu", f"spread_rows<{_WORDS[size]}>")
-    threads = min(512, -(-words // 32) * 32)
-    jit.launch(
-        kernel, x.device, len(x), threads, next(views), order.rows, experts.shape[1], words, next(views)
-    )
+    parts, warps = min(12, -(-words // 32)) or 1, _SPREAD[0]
+    kernel = jit.Kernel("permute.cu", f"spread_rows<{_WORDS[size]}, {parts}, {warps}>")
+    grid, shared = (-(-len(x) // warps), -(-words // (32 * parts))), 0
+    if _SPREAD[1] is not None:
+        kernel, shared = (
+            jit.Kernel("permute.cu", f"spread_bulk<uint4, {_SPREAD[1]}, {warps}>"),
+            warps * words * 16,
+        )
+    arguments = (next(views), order.rows, len(x), experts.shape[1], words, next(views))
+    jit.launch(kernel, x.device, grid, 32 * warps, *arguments, shared=shared)
     return out, order
 
 
@@ -84,8 +90,8 @@ def add_norm_route(
 ) -> tuple[Tensor, Tensor, Tensor, RowOrder]:
     """`add_rms_norm`, the router's logits in float32, `route` and `order_rows`: one launch for few tokens.
 
-    Returns the normed rows, the new residual, the experts' weights and the order. `prefetch` promises
-    that the kernel launched just before wrote neither the norm's weight nor the router's.
+    Returns the normed rows, the new residual, the experts' weights and the order. `prefetch` covers the
+    norm's weight and the router.
     """
     gating, held, device, types = router.gating, router.held, x.device, activation_types(x)
     check("x", x, types, (None, None), device, strided=True)
@@ -136,7 +142,8 @@ def _route(logits: Tensor, bias: Tensor | None, gating: Gating, live: Tensor | N
 
 
 def _gate(g: Gating, experts: int) -> str:
-    return f"Gating<{experts}, {g.k}, {g.shared}, {int(g.scoring == 'sigmoid')}, {g.groups}, {g.top_groups}, {g.group_top}>"
+    numbers = (experts, g.k, g.shared, int(g.scoring == "sigmoid"), g.groups, g.top_groups, g.group_top)
+    return f"Gating<{', '.join(map(str, numbers))}>"
 
 
 def _options(gating: Gating, live: Tensor | None) -> bytes:

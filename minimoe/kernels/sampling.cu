@@ -78,7 +78,8 @@ __device__ inline void read_segment(const float* logits, int segment, int vocab,
 
 // The grid is (rows, ceil(segments / Warps)).
 template <int Warps>
-__global__ __launch_bounds__(Warps * 32) void summarize(Rows<const float> logits, int vocab, Draws draws, Summary* summaries) {
+__global__ __launch_bounds__(Warps * 32) void summarize(Rows<const float> logits, int vocab, Draws draws,
+                                                        Summary* summaries) {
   const int row = blockIdx.x, segment = blockIdx.y * Warps + warp_id(), segments = ceil_div(vocab, kSegment);
   wait_for_inputs();
   start_next_kernel();
@@ -128,8 +129,12 @@ struct RowSearch {
   }
 
   template <class T>
-  __device__ static T sum(T value) { return reduce(value, [](T a, T b) { return a + b; }); }
-  __device__ static Entry best(Entry value) { return reduce(value, [](Entry a, Entry b) { return max(a, b); }); }
+  __device__ static T sum(T value) {
+    return reduce(value, [](T a, T b) { return a + b; });
+  }
+  __device__ static Entry best(Entry value) {
+    return reduce(value, [](Entry a, Entry b) { return max(a, b); });
+  }
 
   template <class F>
   __device__ void each_summary(F f) const {
@@ -243,7 +248,8 @@ __global__ __launch_bounds__(Threads) void choose_tokens(Rows<const float> logit
       if (key >= rank_key(largest)) break;
       if (key >= floor && (top_p >= 1 || search.mass_from(key + 1, contest, largest) < budget)) break;
       floor = min(max(floor, key + 1), rank_key(largest)), winner = 0;
-      search.each_from(floor, [&](float logit, int token) { winner = max(winner, entry_of(contest.score(logit, token), token)); });
+      search.each_from(
+          floor, [&](float logit, int token) { winner = max(winner, entry_of(contest.score(logit, token), token)); });
       winner = search.best(winner);
     }
   }
@@ -273,7 +279,8 @@ __global__ __launch_bounds__(Threads) void find_logprobs(Rows<const float> logit
       if (entry_of(logit, token) < last) next = max(next, entry_of(logit, token));
     });
     last = search.best(next);
-    if (threadIdx.x == 0) top_logprobs[row][place] = key_value(last >> 32) - largest - log_mass, top_tokens[row][place] = token_of(last);
+    if (threadIdx.x == 0)
+      top_logprobs[row][place] = key_value(last >> 32) - largest - log_mass, top_tokens[row][place] = token_of(last);
   }
 }
 

@@ -52,7 +52,7 @@ def sample(
 
 
 def logprobs(logits: Tensor, tokens: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each row's logprob of its int32 token, that token's rank from 1, and its best `n` logprobs and tokens."""
+    """For each row: its int32 token's logprob and rank from 1, and the best `n` logprobs and tokens."""
     _check_logits(logits)
     rows, vocab = logits.shape
     check("tokens", tokens, torch.int32, (rows,), logits.device)

@@ -71,6 +71,11 @@ class PackedWeights:
     bias: Tensor | None = None
     block: tuple[int, int] = (128, 128)  # rows and columns that share an FP8 scale
     factor: float = 1.0  # a power of two taken out of the stored scales
+    fp8_activations: bool = False
+
+    def rounds_tokens(self, rows: int) -> bool:
+        """Whether a product of that many rows runs in FP8: only once arithmetic bounds it."""
+        return self.fp8_activations and rows >= max(1024, 128 * self.shape[0])
 
     @property
     def nbytes(self) -> int:
@@ -92,4 +97,4 @@ class AttentionPlan:
     latent: bool = False
     decode_work: Tensor | None = None  # work lists for the GPU's blocks
     prefill_work: Tensor | None = None
-    arrivals: Tensor | None = None
+    merge_work: Tensor | None = None

@@ -85,6 +85,7 @@ class GroupedAttention:
             k_norm=k_norm,
             eps=self.eps,
             clip=self.clip,
+            prefetch=True,
         )
         mixed = kernels.attention(q, cache, pages.plan, scale=self.scale, sinks=self.sinks, prefetch=True)
         return self.out(mixed.flatten(1))

@@ -64,5 +64,5 @@ class Experts:
             x = group.sum(kernels.unpermute(x, order.rows, weights))
             return kernels.add_rms_norm(x, residual, after.weight, after.eps, scale=scale)
         return kernels.unpermute_add_rms_norm(
-            x, order.rows, weights, residual, after.weight, after.eps, scale=scale
+            x, order.rows, weights, residual, after.weight, after.eps, scale=scale, prefetch=True
         )

@@ -6,6 +6,7 @@ import torch
 FLOAT32_SUMS = 2e-5  # another order of float32 sums, and approximate exp and rsqrt
 TENSOR_CORES = 1e-3  # thousands of truncating accumulations, and an activation that magnifies them
 BF16_OPERAND = 1.5e-2  # one operand is rounded to bf16 on the way: 1.7e-3 is typical, this is the far tail
+FP8_SUMS = 3e-2  # FP8 tensor cores keep about 13 bits of a sum, and truncate: this too is the far tail
 
 
 def assert_close(got, want, noise=FLOAT32_SUMS, name="output"):

@@ -3,6 +3,7 @@
 import torch
 
 from minimoe import kernels
+from minimoe.kernels import jit
 from minimoe.kernels.types import PAGE_SIZE, Gating, Router, SwiGLU
 from tests.kernels.inputs import FP8
 
@@ -66,6 +67,11 @@ def product_calls(t):
         weights = kernels.pack_weights(**stack)
         x = meta(t, weights.shape[2])
         yield call("grouped_linear", x=x, weights=weights, offsets=i32(33), source=i32(4 * t))
+    fp8 = {"weight": meta(1, 2048, 4096, dtype=FP8), "scales": f32(1, 16, 32)}
+    for rounds in {False, jit.target(torch.device("meta")).hopper}:
+        yield call(
+            "grouped_linear", x=meta(t, 4096), weights=kernels.pack_weights(**fp8, fp8_activations=rounds)
+        )
     yield call("linear", x=meta(t, 2880), weight=meta(5120, 2880), bias=meta(5120))
     yield call("linear", x=meta(t, 7168), weight=meta(129_280, 7168), out_dtype=torch.float32)
 

@@ -52,7 +52,9 @@ def test_expert_layers(device, tokens):
             yield
             y = kernels.grouped_linear(y, down, order.offsets, prefetch=True)
             yield
-            y, residual = kernels.unpermute_add_rms_norm(y, order.rows, weights, residual, norm, 1e-5)
+            y, residual = kernels.unpermute_add_rms_norm(
+                y, order.rows, weights, residual, norm, 1e-5, prefetch=True
+            )
             yield y
 
     check_replays(layers, x)
@@ -72,7 +74,7 @@ def test_attention_layers(device, rows):
         for _ in range(3):
             y = kernels.linear(y, qkv, prefetch=True)
             yield
-            step.q = kernels.rope_and_store(y, positions, table, step.cache, locations)
+            step.q = kernels.rope_and_store(y, positions, table, step.cache, locations, prefetch=True)
             yield
             y = step.attend(kernels, plan, prefetch=True)
             yield

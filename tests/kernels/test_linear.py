@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from minimoe import kernels
-from minimoe.kernels import reference
+from minimoe.kernels import jit, reference
 from minimoe.kernels.types import SwiGLU
-from tests.kernels.compare import BF16_OPERAND, TENSOR_CORES, assert_close, assert_equal
+from tests.kernels.compare import BF16_OPERAND, FP8_SUMS, TENSOR_CORES, assert_close, assert_equal
 from tests.kernels.inputs import FP8, NAN, choose_experts, expert_weights, ints, randn, sanitized, strided
 
 CLAMPED = SwiGLU(alpha=1.702, limit=7.0, shift=1.0)
@@ -81,7 +81,7 @@ def check_routed(weights, tokens, k, *, skewed=False, held=None, scale=2.0):
 
 
 @pytest.mark.parametrize("name", [sanitized(n) if n.startswith("ragged") else n for n in STACKS])
-@pytest.mark.parametrize("tokens", [1, 7, 40, 140, 330, 1100])
+@pytest.mark.parametrize("tokens", [1, 4, 11, 40, 140, 330, 1100])
 def test_grouped_linear(device, name, tokens):
     weights = make_stack(name, 8, device)
     check_routed(weights, tokens, 2)
@@ -102,7 +102,7 @@ def test_expert_counts(device, groups, tokens):
 
 
 @pytest.mark.parametrize("name", ["ragged-plain", "ragged-mxfp4"])
-@pytest.mark.parametrize("tokens", [13, 1100])
+@pytest.mark.parametrize("tokens", [4, 13, 1100])
 def test_rows_of_experts_held_elsewhere_are_left_out(device, name, tokens):
     check_routed(make_stack(name, 8, device), tokens, 2, held=24)
 
@@ -121,10 +121,16 @@ def test_no_group_has_a_row(device, tokens):
 
 
 @pytest.mark.parametrize("name", ["granite-up", "ragged-plain", "ragged-fp8"])
-@pytest.mark.parametrize("tokens", [1, 40, 777])
+@pytest.mark.parametrize("tokens", [1, 7, 40, 777])
 def test_one_group_without_offsets(device, name, tokens):
     x = strided(randn(tokens, STACKS[name].columns, device=device))
     check_product(x, make_stack(name, 1, device), prefetch=True)
+
+
+@pytest.mark.parametrize("tokens", [8, 100, 512, 1000, 2048])
+def test_one_long_matrix_in_every_tiling(device, tokens):
+    weights = pack(Stack("plain", 2048, 10944), *expert_weights("plain", 1, 2048, 10944, device))
+    check_product(randn(tokens, 10944, device=device), weights)
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-up", "granite-up", "qwen3-fp8-down"])
@@ -178,6 +184,41 @@ def test_fp8_scales_that_are_no_power_of_two(device, tokens, size):
     x, offsets = randn(2 * tokens, 768, device=device), torch.linspace(0, 2 * tokens, 9, device=device).int()
     out = kernels.grouped_linear(x, packed, offsets)
     assert_close(out, reference.grouped_linear(x, plain, offsets), BF16_OPERAND)
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        STACKS["qwen3-fp8-up"],
+        STACKS["qwen3-fp8-down"],
+        sanitized(Stack("fp8", 328, 256, None, True, (8, 128))),
+    ],
+)
+def test_fp8_activations(device, stack):
+    weight, scales = expert_weights("fp8", 8, stack.rows, stack.columns, device, block=stack.block)
+    scales *= 1 + torch.rand_like(scales)
+    scales[1, 0, 1] = 0
+    bias = randn(8, stack.rows, device=device) if stack.bias else None
+    options = {"activation": stack.activation, "block": stack.block}
+    if device.type == "cuda" and not jit.target(device).hopper:
+        with pytest.raises(ValueError, match="fp8_activations needs a Hopper GPU"):
+            kernels.pack_weights(weight, scales, bias, **options, fp8_activations=True)
+        return
+    packed, twin = (
+        m.pack_weights(weight, scales, bias, **options, fp8_activations=True) for m in (kernels, reference)
+    )
+    unrounded = kernels.pack_weights(weight, scales, bias, **options)
+    for tokens in 511, 512, 1100:
+        x = strided(randn(tokens, stack.columns, device=device))
+        x *= torch.logspace(-2, 1, tokens, device=device)[:, None]
+        x[7] = 0
+        offsets, source, _ = reference.order_rows(choose_experts(tokens, 8, 2, device, skewed=True), 8)
+        out, exact = (kernels.grouped_linear(x, weights, offsets, source) for weights in (packed, unrounded))
+        if len(source) < 1024:
+            assert_equal(out, exact)
+        else:
+            assert_close(out, reference.grouped_linear(x, twin, offsets, source), FP8_SUMS)
+            assert 0.01 < (out - exact).float().norm() / exact.float().norm() < 0.05  # three bits of mantissa
 
 
 @pytest.mark.also_on_cpu

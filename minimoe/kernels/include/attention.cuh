@@ -1,4 +1,4 @@
-// What the attention kernels share: work items, the online softmax, and the merging of a row's parts.
+// What the attention kernels share: work items, the online softmax, and the partial results of cut rows.
 #pragma once
 
 #include "mma.cuh"
@@ -20,7 +20,6 @@ struct AttentionArguments {
   const float* sinks;  // [heads], or null
   bf16* out;           // [tokens, heads, value dim]
   float* partials;     // [items, heads, value dim + 4]: a part's sums, then its maximum and its total
-  int* arrivals;       // [items, gridDim.y]
   int items, window;
   float scale;  // with log2(e) in it
   int prefetch;
@@ -79,16 +78,18 @@ struct Partial {
   float4 sums = {};
   float largest = kNoScore, total = 0;
 
-  __device__ void add(const float4& other, float other_largest, float other_total) {
-    const float now = fmaxf(largest, other_largest), mine = fast_exp2(largest - now), theirs = fast_exp2(other_largest - now);
-    sums = {sums.x * mine + other.x * theirs, sums.y * mine + other.y * theirs, sums.z * mine + other.z * theirs,
-            sums.w * mine + other.w * theirs};
-    largest = now, total = total * mine + other_total * theirs;
+  __device__ void add(const Partial& other) {
+    const float now = fmaxf(largest, other.largest);
+    const float mine = fast_exp2(largest - now), theirs = fast_exp2(other.largest - now);
+    sums = {sums.x * mine + other.sums.x * theirs, sums.y * mine + other.sums.y * theirs,
+            sums.z * mine + other.sums.z * theirs, sums.w * mine + other.sums.w * theirs};
+    largest = now, total = total * mine + other.total * theirs;
   }
 
   __device__ void finish(bf16* to, float sink) const {
     const float inverse = __fdividef(1.0f, total + fast_exp2(sink - largest));
-    *reinterpret_cast<uint2*>(to) = {pack_pair(sums.x * inverse, sums.y * inverse), pack_pair(sums.z * inverse, sums.w * inverse)};
+    *reinterpret_cast<uint2*>(to) = {pack_pair(sums.x * inverse, sums.y * inverse),
+                                     pack_pair(sums.z * inverse, sums.w * inverse)};
   }
 };
 
@@ -97,37 +98,22 @@ __device__ float* partial_at(const AttentionArguments& a, int item, int head) {
   return a.partials + (int64_t(item) * Heads + head) * (Dim + 4);
 }
 
-// After a block has written its part of a row's `count` heads: the last block adds the parts up, in order.
-template <int Heads, int Dim>
-__device__ void merge_parts(const AttentionArguments& a, const Work& work, int first_head, int count) {
-  constexpr int kBatch = 12;  // parts in flight
-  if (!last_to_arrive(a.arrivals + work.first_part * gridDim.y + blockIdx.y, work.parts)) return;
-  for (int i = threadIdx.x; i < count * Dim / 4; i += blockDim.x) {
-    const int head = first_head + i / (Dim / 4), column = i % (Dim / 4) * 4;
-    const float sink = sink_of(a, head);
-    Partial merged;
-    for (int first = 0; first < work.parts; first += kBatch) {
-      float4 sums[kBatch];
-      float2 state[kBatch];
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-        const float* from = partial_at<Heads, Dim>(a, work.first_part + min(first + j, work.parts - 1), head);
-        sums[j] = __ldcg(reinterpret_cast<const float4*>(from + column));
-        state[j] = __ldcg(reinterpret_cast<const float2*>(from + Dim));
-      }
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) merged.add(sums[j], first + j < work.parts ? state[j].x : -kInfinity, state[j].y);
-    }
-    merged.finish(a.out + (int64_t(work.token) * Heads + head) * Dim + column, sink);
-  }
+// The A operand of 16 columns of two query rows (g and g + 8). A row that is not there is zero.
+__device__ inline uint4 query_operand(const bf16* upper, bool has_upper, const bf16* lower, bool has_lower,
+                                      int column) {
+  const auto pair = [&](const bf16* row, bool there, int offset) {
+    return there ? reinterpret_cast<const uint32_t*>(row + column + offset)[lane_id() % 4] : 0u;
+  };
+  return {pair(upper, has_upper, 0), pair(lower, has_lower, 0), pair(upper, has_upper, 8), pair(lower, has_lower, 8)};
 }
 
-// The A operand of 16 columns of two query rows (g and g + 8); a null row is zero.
-__device__ inline uint4 query_operand(const bf16* upper, const bf16* lower, int column) {
-  const auto pair = [&](const bf16* row, int offset) {
-    return row ? __ldcg(reinterpret_cast<const uint32_t*>(row + column + offset) + lane_id() % 4) : 0u;
-  };
-  return {pair(upper, 0), pair(lower, 0), pair(upper, 8), pair(lower, 8)};
+// Stores a lane's share of one row of sums, times `factor`. Both pointers are at its first column.
+template <int Columns>
+__device__ __forceinline__ void store_row(bf16* to, const float* sums, float factor) {
+#pragma unroll
+  for (int i = 0; i < Columns / 8; ++i) {
+    *reinterpret_cast<uint32_t*>(to + 8 * i) = pack_pair(sums[4 * i] * factor, sums[4 * i + 1] * factor);
+  }
 }
 
 }  // namespace minimoe

@@ -5,7 +5,6 @@
 #include <cuda_fp16.h>
 
 #include <cuda/std/cstdint>
-#include <cuda/std/limits>
 
 // Only sm_90a has wgmma. Every other target, plain sm_90 included, takes the portable paths.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
@@ -14,12 +13,6 @@
 #define MINIMOE_HOPPER 0
 #endif
 
-#ifndef EARLY
-#define EARLY 7
-#endif
-#ifndef VAR
-#define VAR 0
-#endif
 namespace minimoe {
 
 using bf16 = __nv_bfloat16;
@@ -33,7 +26,7 @@ using cuda::std::uint8_t;
 constexpr bool kHopper = MINIMOE_HOPPER;
 constexpr int kPageSize = 16;
 constexpr unsigned kAllLanes = 0xffffffffu;
-constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
+constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);  // <cuda/std/limits> adds 2 s to a compile
 constexpr float kLog2E = 1.4426950408889634f;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -85,12 +78,21 @@ __device__ inline void wait_for_inputs() {
 #endif
 }
 
-// Lets the next kernel start. Call it only after `wait_for_inputs`: then at most two kernels
-// overlap, and whatever was written two launches ago may be read early.
+// Lets the next kernel start. Called after `wait_for_inputs`, it leaves only these two to overlap.
 __device__ inline void start_next_kernel() {
 #if MINIMOE_HOPPER
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// How a kernel begins that reads some of its inputs before the wait if `prefetch` allows it. The next kernel
+// may then start at once, so a whole run of such kernels overlaps the last one that was launched without.
+__device__ inline void start_early_or_wait(bool prefetch) {
+  if (prefetch) {
+    start_next_kernel();
+  } else {
+    wait_for_inputs();
+  }
 }
 
 __device__ inline int lane_id() { return threadIdx.x % 32; }

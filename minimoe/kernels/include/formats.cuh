@@ -24,6 +24,29 @@ __device__ inline uint32_t as_bits(__nv_bfloat162 pair) { return *reinterpret_ca
 __device__ inline uint32_t rotate_left(uint32_t x, int n) { return __funnelshift_l(x, x, n); }
 __device__ inline uint32_t rotate_right(uint32_t x, int n) { return __funnelshift_r(x, x, n); }
 
+template <class Format>
+constexpr int kChunkBytes = 64 * 64 * Format::kBits / 8 + Format::kScaleBytes;
+
+// One lane's share of one strip of a chunk, as it is stored.
+template <class Format>
+struct Share {
+  static constexpr int kWords = Format::kBits / 4;
+  uint4 words[kWords];
+  uint32_t scales[2];
+
+  // `chunk` is a shared address or a global pointer.
+  template <class Address>
+  __device__ __forceinline__ void read(Address chunk, int strip) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = load16(chunk + (strip * kWords + i) * 512 + lane_id() * 16);
+    if constexpr (Format::kScaleBytes > 0) {
+      const Address own = chunk + 2048 * kWords + strip * (Format::kScaleBytes / 4) + Format::scale_offset();
+#pragma unroll
+      for (int i = 0; i < Format::kScaleWords; ++i) scales[i] = load4(own + 4 * i);
+    }
+  }
+};
+
 struct Plain {
   static constexpr int kBits = 16, kScaleBytes = 0;
 
@@ -31,9 +54,9 @@ struct Plain {
     for (int i = 0; i < 16; ++i) words[i] = pairs[i];
   }
 
-  __device__ static void decode(uint32_t chunk, int warp, uint4 (&a)[4]) {
+  __device__ static void decode(const Share<Plain>& share, uint4 (&a)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = load_shared16(chunk + warp * 2048 + i * 512 + lane_id() * 16);
+    for (int i = 0; i < 4; ++i) a[i] = share.words[i];
   }
 };
 
@@ -41,8 +64,11 @@ struct Plain {
 // value. Two words hold eight such pairs, each at its own rotation: three in each word, and two in the
 // bits that those leave free. A scale byte is the exponent field of a bf16 that includes 2^126.
 struct Mxfp4 {
-  static constexpr int kBits = 4, kScaleBytes = 128;  // a word for each (warp, g): [row g + 8?][second block?]
+  static constexpr int kBits = 4, kScaleBytes = 128, kScaleWords = 1;
   static constexpr uint32_t kCode = 0x81c081c0u, kFreeInFirst = 0x06030603u;
+
+  // A strip has a word of scales for each g: [row g + 8?][second block?].
+  __device__ static int scale_offset() { return lane_id() / 4 * 4; }
 
   __device__ static void encode(const uint32_t (&codes)[16], uint32_t* words) {
     for (int block = 0; block < 2; ++block) {
@@ -57,11 +83,9 @@ struct Mxfp4 {
     }
   }
 
-  __device__ static void decode(uint32_t chunk, int warp, uint4 (&a)[4]) {
-    const uint4 words = load_shared16(chunk + warp * 512 + lane_id() * 16);
-    const uint32_t scales = load_shared4(chunk + 2048 + warp * 32 + lane_id() / 4 * 4);
-    decode_block(words.x, words.y, scales << 7, a[0], a[1]);
-    decode_block(words.z, words.w, scales >> 1, a[2], a[3]);
+  __device__ static void decode(const Share<Mxfp4>& share, uint4 (&a)[4]) {
+    decode_block(share.words[0].x, share.words[0].y, share.scales[0] << 7, a[0], a[1]);
+    decode_block(share.words[0].z, share.words[0].w, share.scales[0] >> 1, a[2], a[3]);
   }
 
  private:
@@ -79,39 +103,37 @@ struct Mxfp4 {
 
 // E4M3 codes. With its sign at bit 15 and the rest at bits 10..4, a code is a bf16 of 2^-120 times its
 // value. A float32 scale, with 2^120 in it, is kept as the sum of two bf16, so the weight is rounded once.
+// A word holds one row's two pairs, which also makes it an operand of FP8 products, given tokens in that order.
 struct Fp8 {
-  static constexpr int kBits = 8, kScaleBytes = 64;  // a word for each (warp, g / 4, row g + 8?)
-  static constexpr uint32_t kCode = 0x87f087f0u;
+  static constexpr int kBits = 8, kScaleBytes = 64, kScaleWords = 2;
 
-  // The second pair of a word lies in the bits that the first leaves free: 14..11 and 3..0.
+  // A strip has two words of scales for each g / 4: row g's, and row g + 8's.
+  __device__ static int scale_offset() { return lane_id() / 16 * 8; }
+
   __device__ static void encode(const uint32_t (&codes)[16], uint32_t* words) {
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t x = codes[2 * i], y = codes[2 * i + 1];
-      words[i] = (x & 0x00800080u) << 8 | (x & 0x007f007fu) << 4 | (y & 0x000f000fu) | (y & 0x00700070u) << 8 |
-                 (y & 0x00800080u) << 4;
-    }
+    for (int i = 0; i < 8; ++i) words[i] = __byte_perm(codes[i / 2 * 4 + i % 2], codes[i / 2 * 4 + i % 2 + 2], 0x6420);
   }
 
-  __device__ static void decode(uint32_t chunk, int warp, uint4 (&a)[4]) {
-    const uint32_t scales = chunk + 4096 + warp * 16 + lane_id() / 16 * 8;
-    const __nv_bfloat162 upper_scale = as_pair(load_shared4(scales)), lower_scale = as_pair(load_shared4(scales + 4));
-    const auto scaled = [](uint32_t x, __nv_bfloat162 scale) {
-      return as_bits(__hfma2(as_pair(x), __low2bfloat162(scale), __hmul2(as_pair(x), __high2bfloat162(scale))));
-    };
-    const auto upper = [&](uint32_t x) { return scaled(x & kCode, upper_scale); };
-    const auto lower = [&](uint32_t x) {
-      return scaled((x << 4 & 0x80f080f0u) | (x >> 4 & 0x07000700u), lower_scale);
+  __device__ static void decode(const Share<Fp8>& share, uint4 (&a)[4]) {
+    const auto pair = [&](uint32_t word, int row, bool second) {
+      uint32_t spread;  // two codes, each extended to 16 bits by its sign
+      asm("prmt.b32 %0, %1, 0, %2;" : "=r"(spread) : "r"(word), "r"(second ? 0xb3a2 : 0x9180));
+      const __nv_bfloat162 x = as_pair(spread << 4 & 0x87f087f0u), scale = as_pair(share.scales[row]);
+      return as_bits(__hfma2(x, __low2bfloat162(scale), __hmul2(x, __high2bfloat162(scale))));
     };
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const uint4 w = load_shared16(chunk + warp * 1024 + i * 512 + lane_id() * 16);
-      a[2 * i] = {upper(w.x), lower(w.x), upper(w.y), lower(w.y)};
-      a[2 * i + 1] = {upper(w.z), lower(w.z), upper(w.w), lower(w.w)};
+    for (int i = 0; i < 4; ++i) {
+      const uint4& w = share.words[i / 2];
+      const uint32_t upper = i % 2 ? w.z : w.x, lower = i % 2 ? w.w : w.y;
+      a[i] = {pair(upper, 0, false), pair(lower, 1, false), pair(upper, 0, true), pair(lower, 1, true)};
     }
   }
-};
 
-template <class Format>
-constexpr int kChunkBytes = 64 * 64 * Format::kBits / 8 + Format::kScaleBytes;
+  // Row g's scale or row g + 8's, with 2^120 in it. It is kept clear of zero, so that it can be divided by.
+  __device__ static float scale(const Share<Fp8>& share, int row) {
+    const float value = __uint_as_float(share.scales[row] << 16) + __uint_as_float(share.scales[row] & 0xffff0000u);
+    return copysignf(fmaxf(fabsf(value), 0x1p40f), value);
+  }
+};
 
 }  // namespace minimoe

@@ -80,7 +80,10 @@ struct Gating {
     for (int i = 0; i < kEach; ++i) {
       const int expert = i * 32 + lane_id();
       scores[i] *= inverse;
-      keys[i] = expert >= Experts ? 0 : rank_key(options.bias ? scores[i] + options.bias[expert] : Groups > 1 ? scores[i] : logits[i]);
+      keys[i] = expert >= Experts ? 0
+                                  : rank_key(options.bias ? scores[i] + options.bias[expert]
+                                             : Groups > 1 ? scores[i]
+                                                          : logits[i]);
     }
     if constexpr (Groups > 1) keep_top_groups(keys);
 

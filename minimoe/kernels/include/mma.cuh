@@ -29,9 +29,26 @@ __device__ inline uint32_t transpose(uint32_t pair) {
 
 // d[16 x 8] += a[16 x 16] * b[16 x 8], by one warp.
 __device__ inline void mma(float* d, const uint4& a, uint32_t b0, uint32_t b1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// Four 8 x 8 matrices from shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool Transposed = false>
+__device__ uint4 load_matrices(uint32_t at) {
+  uint4 v;
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(at));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(at));
+  }
+  return v;
 }
 
 // A bf16 matrix in shared memory, as panels of 64 columns. A panel's row is 128 bytes, whose 16-byte
@@ -48,23 +65,16 @@ struct Tile {
 };
 
 // d[16 x N] += a * B, by one warp. B is the tile's columns k..k + 15 of N rows (keys, tokens), or, if
-// `Transposed`, its rows k..k + 15 of N columns (values). Those N start at `first`.
+// `Transposed`, its rows k..k + 15 of N columns (values).
 template <int N, bool Transposed, int Height>
-__device__ __forceinline__ void warp_mma(float* d, const uint4& a, Tile<Height> tile, int k, int first = 0) {
-  const int line = lane_id() % 8, along_k = lane_id() / 8 % 2 * 8, along_n = lane_id() / 16 * 8;
+__device__ __forceinline__ void warp_mma(float* d, const uint4& a, Tile<Height> tile, int k) {
+  const int line = lane_id() % 8, along_k = k + lane_id() / 8 % 2 * 8;
 #pragma unroll
   for (int n = 0; n < N; n += 16) {
     const bool both = n + 8 < N;
-    uint4 b;
-    if constexpr (Transposed) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-                   : "r"(tile.at(k + along_k + line, first + n + along_n)));
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-                   : "r"(tile.at(first + n + (both ? along_n : 0) + line, k + along_k)));
-    }
+    const int along_n = n + (both ? lane_id() / 16 * 8 : 0);
+    const uint4 b =
+        load_matrices<Transposed>(Transposed ? tile.at(along_k + line, along_n) : tile.at(along_n + line, along_k));
     mma(d + n / 2, a, b.x, b.y);
     if (both) mma(d + n / 2 + 4, a, b.z, b.w);
   }
@@ -72,7 +82,7 @@ __device__ __forceinline__ void warp_mma(float* d, const uint4& a, Tile<Height> 
 
 // Starts d[64 x N] += A * B over `Steps` steps of 16 from k = `k`, by four warps that each hold 16 rows
 // of A. With `accumulate` false, d starts from zero. Call `finish_mma` before d or the tile is touched.
-template <int N, bool Transposed, int Steps, int Height>
+template <int N, bool Transposed, bool InFp8 = false, int Steps, int Height>
 __device__ __forceinline__ void start_mma(float* d, uint4 (&a)[Steps], Tile<Height> tile, int k = 0,
                                           bool accumulate = true) {
 #if MINIMOE_HOPPER
@@ -86,10 +96,11 @@ __device__ __forceinline__ void start_mma(float* d, uint4 (&a)[Steps], Tile<Heig
   for (int i = 0; i < Steps; ++i) {
     const int at = k + 16 * i;
     const uint32_t offset = Transposed ? at * 128 : at / 64 * Tile<Height>::kPanelBytes + at % 64 * 2;
-    wgmma<N, Transposed>(d, a[i], kLayout + (start + (offset >> 4)), accumulate || i > 0);
+    wgmma<N, Transposed, InFp8>(d, a[i], kLayout + (start + (offset >> 4)), accumulate || i > 0);
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 #else
+  static_assert(!InFp8, "FP8 products need sm_90a");
 #pragma unroll
   for (int i = 0; i < N / 2; ++i) d[i] = accumulate ? d[i] : 0.0f;
 #pragma unroll

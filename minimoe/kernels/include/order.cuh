@@ -29,7 +29,7 @@ __device__ void order_chunk(const int* experts, int count, int k, int first, int
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int at = begin + round * Threads + threadIdx.x;
-    own[round] = at < count ? __ldcg(experts + at) - first : -1;
+    own[round] = at < count ? experts[at] - first : -1;
   }
   for (int i = threadIdx.x; i < runs * Experts; i += Threads) before[0][i] = 0;
   for (int e = threadIdx.x; e < Experts; e += Threads) elsewhere[0][e] = elsewhere[1][e] = 0;

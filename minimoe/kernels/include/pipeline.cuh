@@ -13,18 +13,6 @@ __device__ inline uint32_t aligned_shared() {
   return (shared_address(dynamic_shared) + 1023) & ~1023u;
 }
 
-__device__ inline uint4 load_shared16(uint32_t at) {
-  uint4 v;
-  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(at));
-  return v;
-}
-
-__device__ inline uint32_t load_shared4(uint32_t at) {
-  uint32_t v;
-  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(at));
-  return v;
-}
-
 // An L2 policy. Weights that are read once leave first, and so do not push out what is read again.
 __device__ inline uint64_t l2_policy(bool read_once) {
   uint64_t policy;
@@ -34,6 +22,33 @@ __device__ inline uint64_t l2_policy(bool read_once) {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   }
   return policy;
+}
+
+// Loads from a shared address, and from global memory that is read once.
+__device__ inline uint4 load16(uint32_t at) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(at));
+  return v;
+}
+
+__device__ inline uint32_t load4(uint32_t at) {
+  uint32_t v;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(at));
+  return v;
+}
+
+__device__ inline uint4 load16(const uint8_t* at) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(at), "l"(l2_policy(true)));
+  return v;
+}
+
+__device__ inline uint32_t load4(const uint8_t* at) {
+  uint32_t v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.u32 %0, [%1], %2;" : "=r"(v) : "l"(at), "l"(l2_policy(true)));
+  return v;
 }
 
 // Copies 16 bytes, or writes zeros and reads nothing if not `valid`.
@@ -52,6 +67,13 @@ __device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from,
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
                "l"(from), "r"(valid ? 16 : 0), "r"(int(wanted))
                : "memory");
+}
+
+// Before wgmma reads what cp.async wrote.
+__device__ inline void fence_for_wgmma() {
+#if MINIMOE_HOPPER
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -127,28 +149,28 @@ struct Ring {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full()) : "memory");
   }
 
-  __device__ void wait() const {
-    wait_for_phase(full(), lap);
-#if MINIMOE_HOPPER && !defined(NO_FENCE)
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma reads what cp.async wrote
-#endif
-  }
+  __device__ void wait() const { wait_for_phase(full(), lap); }
 
   __device__ void release() const {
     __syncwarp();
     if (lane_id() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty()) : "memory");
   }
 
+  // A whole warp adds `bytes` to this stage, before its `publish`. On Hopper the copy engine moves them.
+  __device__ void copy_by_warp(uint32_t to, const uint8_t* from, int bytes, uint64_t policy) const {
 #if MINIMOE_HOPPER
-  // One thread has the copy engine add `bytes` to this stage. It must do so before its `publish`.
-  __device__ void copy_bulk(uint32_t to, const void* from, int bytes, uint64_t policy) const {
-    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-            "r"(to), "l"(from), "r"(bytes), "r"(full()), "l"(policy)
-        : "memory");
-  }
+    if (elect_one()) {
+      asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+          "%4;" ::"r"(to),
+          "l"(from), "r"(bytes), "r"(full()), "l"(policy)
+          : "memory");
+    }
+#else
+    for (int at = lane_id() * 16; at < bytes; at += 512) copy_async(to + at, from + at, true, policy);
 #endif
+  }
 
  private:
   __device__ static void wait_for_phase(uint32_t barrier, uint32_t parity) {

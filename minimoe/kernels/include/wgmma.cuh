@@ -41,19 +41,27 @@
 #define MINIMOE_F240 MINIMOE_F224, MINIMOE_FOUR(112), MINIMOE_FOUR(116)
 #define MINIMOE_F256 MINIMOE_F240, MINIMOE_FOUR(120), MINIMOE_FOUR(124)
 
-#define MINIMOE_WGMMA(width, operands, accumulate_operand, transposed_operand)                         \
-  if constexpr (N == width) {                                                                          \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, " accumulate_operand ", 0;\n"                     \
-                 "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 {" MINIMOE_D##width "}, " \
-                 operands ", add, 1, 1, " transposed_operand "; }"                                     \
-                 : MINIMOE_F##width                                                                    \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(accumulate)), "n"(int(Transposed))); \
+// clang-format off
+#define MINIMOE_ISSUE(width, types, operands, accumulate_operand, last)                 \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " accumulate_operand ", 0;\n"        \
+               "wgmma.mma_async.sync.aligned.m64n" #width types                         \
+               " {" MINIMOE_D##width "}, " operands ", add, 1, 1" last "; }"            \
+               : MINIMOE_F##width                                                       \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(accumulate)), "n"(int(Transposed)))
+// clang-format on
+
+#define MINIMOE_WGMMA(width, operands, accumulate_operand, transposed_operand)                        \
+  if constexpr (N == width && InFp8) {                                                                \
+    MINIMOE_ISSUE(width, "k32.f32.e4m3.e4m3", operands, accumulate_operand, "");                      \
+  } else if constexpr (N == width) {                                                                  \
+    MINIMOE_ISSUE(width, "k16.f32.bf16.bf16", operands, accumulate_operand, ", " transposed_operand); \
   }
 
 namespace minimoe {
 
 // d[64 x N] = a[64 x 16] * b[16 x N], plus d if `accumulate`. `b` is a shared-memory descriptor.
-template <int N, bool Transposed>
+// With `InFp8`, the same bytes are 32 E4M3 values along K.
+template <int N, bool Transposed, bool InFp8>
 __device__ __forceinline__ void wgmma(float* d, const uint4& a, uint64_t b, bool accumulate) {
   static_assert(N <= 256 && N % (N <= 32 ? 8 : 16) == 0);
   MINIMOE_WGMMA(8, "{%4,%5,%6,%7}, %8", "%9", "%10")

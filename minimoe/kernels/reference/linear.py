@@ -33,6 +33,7 @@ def pack_weights(
     *,
     activation: SwiGLU | None = None,
     block: tuple[int, int] = (128, 128),
+    fp8_activations: bool = False,
 ) -> PackedWeights:
     """Wrap a stack of matrices, whose type gives the format. Only a CPU with bf16 instructions copies any."""
     groups, rows, columns = weight.shape
@@ -44,7 +45,8 @@ def pack_weights(
         kind, columns = "mxfp4", 2 * columns
     elif weight.dtype == torch.float8_e4m3fn:
         kind = "fp8"
-    return PackedWeights(kind, (groups, rows, columns), activation, weight, scales, bias, block)
+    shape = (groups, rows, columns)
+    return PackedWeights(kind, shape, activation, weight, scales, bias, block, 1.0, fp8_activations)
 
 
 @functools.cache
@@ -85,6 +87,13 @@ def _activate(y: Tensor, activation: SwiGLU | None) -> Tensor:
     return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.shift)
 
 
+def _rounded(x: Tensor) -> Tensor:
+    """What FP8 keeps of each row, when it is scaled so that its largest value is the largest code."""
+    top, x = torch.finfo(torch.float8_e4m3fn).max, x.float()
+    largest = x.abs().amax(1, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny * top)
+    return (x * (largest.new_tensor(top) / largest)).to(torch.float8_e4m3fn).float() * (largest / top)
+
+
 def _group_product(x: Tensor, weights: PackedWeights, group: int) -> Tensor:
     return _product(x, _matrix(weights, group), None if weights.bias is None else weights.bias[group])
 
@@ -101,6 +110,7 @@ def grouped_linear(
     count = len(x if source is None else source)
     bounds = [0, count] if offsets is None else offsets.tolist()
     out = x.new_empty(count, weights.shape[1] // (2 if weights.activation else 1))
+    x = _rounded(x) if weights.rounds_tokens(count) else x
     rows = x if source is None else x.index_select(0, source[: bounds[-1]])
     done, products = bounds[0], []
     for group, (start, end) in enumerate(itertools.pairwise(bounds)):
@@ -122,7 +132,8 @@ def linear(
 ) -> Tensor:
     """`x @ weight.T + bias`. Packed weights hold one group, and bring their own bias."""
     if isinstance(weight, PackedWeights):
-        y = _activate(_group_product(x, weight, 0), weight.activation)
+        rows = _rounded(x) if weight.rounds_tokens(len(x)) else x
+        y = _activate(_group_product(rows, weight, 0), weight.activation)
     else:
         y = _product(x, weight, bias)
     return y.to(out_dtype or x.dtype)

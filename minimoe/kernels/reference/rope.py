@@ -37,6 +37,7 @@ def rope_and_store(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     clip: float | None = None,
+    prefetch: bool = False,
 ) -> Tensor:
     """Normalise, clip and rotate; store keys and values; return the queries [tokens, heads, D]."""
     _, _, kv_heads, _, size = cache.shape

@@ -86,11 +86,12 @@ def unpermute_add_rms_norm(
     rows: Tensor,
     index: Tensor,
     weights: Tensor,
-    residual: Tensor,
+    residual: Tensor | None,
     weight: Tensor,
     eps: float,
     *,
     scale: float = 1.0,
+    prefetch: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`unpermute`, then `add_rms_norm`, with no rounding in between."""
     return add_rms_norm(_weighted_sum(rows, index, weights), residual, weight, eps, scale=scale)
