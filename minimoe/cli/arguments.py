@@ -53,6 +53,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for sub in (generate, chat, serve, precompile):
         about = "split the model over this many GPUs (default: 1)"
         sub.add_argument("--tensor-parallel-size", type=int, default=1, metavar="N", help=about)
+        about = "for FP8 checkpoints on Hopper: faster long prompts, at some cost in accuracy"
+        sub.add_argument("--fp8-activations", action="store_true", help=about)
     for sub in (generate, chat):
         _add_answer_options(sub)
     for sub in (generate, chat, serve):

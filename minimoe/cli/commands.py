@@ -32,7 +32,7 @@ def run(args: Namespace) -> int:
     if args.command == "compile":
         from minimoe.engine.precompile import compile_model
 
-        compile_model(args.model, args.arch, args.tensor_parallel_size)
+        compile_model(args.model, args.arch, args.tensor_parallel_size, args.fp8_activations)
         return 0
     options = EngineOptions(**{field.name: getattr(args, field.name) for field in fields(EngineOptions)})
     follow_if_launched(args.model, options)  # only rank 0 reads prompts or takes the port

@@ -19,6 +19,7 @@ class EngineOptions:
     kv_cache_tokens: int | None = None  # room for this many tokens in every layer
     enable_prefix_caching: bool = True
     tensor_parallel_size: int = 1  # processes that the model is split over, each with a GPU of its own
+    fp8_activations: bool = False  # large products with FP8 weights round their input to FP8 too
 
     def __post_init__(self) -> None:
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(self.device)):
@@ -33,5 +34,6 @@ class EngineOptions:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
             if self.kv_cache_tokens is not None:
                 raise ValueError("gpu_memory_utilization and kv_cache_tokens both size the cache: give one")
-        if not isinstance(self.enable_prefix_caching, bool):
-            raise ValueError(f"enable_prefix_caching must be a bool, not {self.enable_prefix_caching!r}")
+        for name in ("enable_prefix_caching", "fp8_activations"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be a bool, not {value!r}")

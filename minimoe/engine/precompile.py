@@ -11,9 +11,12 @@ from minimoe.models.group import Group
 from minimoe.models.loader import check_split
 
 
-def compile_model(model: str, arch: str, tensor_parallel_size: int = 1) -> None:
-    """Compile every kernel that any rank of the model uses on `arch` with the default options."""
-    options, size = EngineOptions(tensor_parallel_size=tensor_parallel_size), tensor_parallel_size
+def compile_model(
+    model: str, arch: str, tensor_parallel_size: int = 1, fp8_activations: bool = False
+) -> None:
+    """Compile every kernel that any rank of the model uses on `arch` with otherwise default options."""
+    size = tensor_parallel_size
+    options = EngineOptions(tensor_parallel_size=size, fp8_activations=fp8_activations)
     folder = resolve(model, weights=False)
     if size > 1:
         check_split(folder, size)

@@ -38,6 +38,8 @@ def choose_device(options: EngineOptions, local_rank: int = 0) -> torch.device:
     if device.type == "cpu":
         if options.gpu_memory_utilization is not None:
             raise ValueError("gpu_memory_utilization needs a GPU: on the CPU, use kv_cache_tokens")
+        if options.fp8_activations:
+            raise ValueError("fp8_activations needs a Hopper GPU: on the CPU it would gain nothing")
         return device
     if device.index is None and options.tensor_parallel_size > 1:
         device = torch.device("cuda", local_rank)
@@ -53,7 +55,7 @@ def load(
 ) -> tuple[Runner, Limits]:
     """Load the model, and apply the options that do not depend on memory."""
     dtype = None if options.dtype in (None, "auto") else getattr(torch, str(options.dtype))
-    model = load_model(folder, device, dtype, group)
+    model = load_model(folder, device, dtype, group, fp8_activations=options.fp8_activations)
     length = options.max_model_len or model.max_positions
     if length > model.max_positions:
         raise ValueError(f"max_model_len is {length}, and the model has {model.max_positions} positions")

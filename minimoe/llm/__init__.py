@@ -37,6 +37,7 @@ class LLM:
         gpu_memory_utilization: float | None = None,
         kv_cache_tokens: int | None = None,
         enable_prefix_caching: bool = True,
+        fp8_activations: bool = False,
         skip_tokenizer_init: bool = False,
     ) -> None:
         options = EngineOptions(
@@ -49,6 +50,7 @@ class LLM:
             kv_cache_tokens=kv_cache_tokens,
             enable_prefix_caching=enable_prefix_caching,
             tensor_parallel_size=tensor_parallel_size,
+            fp8_activations=fp8_activations,
         )
         self._session = Session(os.fspath(model), options, with_tokenizer=not skip_tokenizer_init)
 

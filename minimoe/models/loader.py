@@ -22,7 +22,12 @@ _META = torch.device("meta")
 
 
 def load_model(
-    folder: str | Path, device: torch.device, dtype: torch.dtype | None = None, group: Group | None = None
+    folder: str | Path,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    group: Group | None = None,
+    *,
+    fp8_activations: bool = False,
 ) -> Decoder:
     """Load a checkpoint, having checked all of it first. On "meta", build from config.json alone.
 
@@ -35,9 +40,11 @@ def load_model(
         raise ValueError(
             f"dtype must be {supported} on {device.type}, not {str(dtype).removeprefix('torch.')}"
         )
+    *_, quantization = _read_config(folder)  # an unsupported family is a better message than a missing file
+    if fp8_activations and quantization != "fp8":
+        raise ValueError(f"fp8_activations needs an FP8 checkpoint, and {folder} holds none")
     if device.type == "meta":
-        return _build(folder, None, device, dtype, Split(group))
-    _read_config(folder)  # an unsupported family is a better message than whatever its files lack
+        return _build(folder, None, device, dtype, Split(group), fp8_activations=fp8_activations)
     headers = read_headers(folder)
 
     def survey(split: Split) -> int:
@@ -47,7 +54,7 @@ def load_model(
     nbytes = survey(whole)  # checks the other ranks' tensors too
     wider = ((n, survey(Split(Group(0, n)))) for n in whole.sizes() if n > own.size)
     require_room(survey(own) if group else nbytes, device, wider)
-    decoder = _build(folder, headers, device, dtype, own)
+    decoder = _build(folder, headers, device, dtype, own, fp8_activations=fp8_activations)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
@@ -84,10 +91,12 @@ def _build(
     split: Split,
     *,
     survey: bool = False,
+    fp8_activations: bool = False,
 ) -> Decoder:
     config, family, quantization = _read_config(folder)
     with contextlib.closing(Checkpoint(folder, headers, device)) as checkpoint:
-        decoder = FAMILIES[family](Builder(config, Weights(checkpoint, dtype, quantization, survey), split))
+        weights = Weights(checkpoint, dtype, quantization, survey, fp8_activations)
+        decoder = FAMILIES[family](Builder(config, weights, split))
         if split.size == 1:
             checkpoint.require_all_read()
     return decoder

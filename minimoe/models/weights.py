@@ -56,6 +56,7 @@ class Weights:
     dtype: torch.dtype  # of activations
     quantization: str | None
     survey: bool = False  # only checking and sizing: no device's layout, or its limits, applies
+    fp8_activations: bool = False  # for the FP8 matrices whose width is whole blocks
 
     def vector(self, name: str, size: Dim, dtype: torch.dtype | None = None) -> Tensor:
         return self.checkpoint.read(name, (size,), dtype or self.dtype)
@@ -94,7 +95,10 @@ class Weights:
         if self.survey or (scales is None and self.dtype == torch.float32):  # packing serves bf16 products
             groups, rows, columns = values.shape
             return PackedWeights("plain", (groups, rows, columns), activation, values, scales, bias)
-        return kernels.pack_weights(values, scales, bias, activation=activation, block=(_FP8_ROWS, FP8_BLOCK))
+        rounds = self.fp8_activations and scales is not None and values.shape[2] % FP8_BLOCK == 0
+        return kernels.pack_weights(
+            values, scales, bias, activation=activation, block=(_FP8_ROWS, FP8_BLOCK), fp8_activations=rounds
+        )
 
     def projection(self, modules: Mapping[str, Dim], columns: Dim) -> Matrix:
         """Read modules that share an input, given with their rows, as one matrix for `linear`."""

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -8,24 +9,26 @@ from benchmarks.synth_checkpoint import CONFIGS
 from minimoe.engine import warmup
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.precompile import compile_model
-from minimoe.engine.startup import load
+from minimoe.engine.startup import choose_device, load
 from minimoe.engine.step import Score
 from minimoe.kernels import jit
 
 
-@pytest.mark.parametrize("model", ["gpt-oss-20b", "deepseek-v2-lite"])
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "deepseek-v2-lite", "qwen3-30b-a3b-fp8"])
 def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypatch):
+    fp8 = model.endswith("fp8")
     config = json.loads((CONFIGS / f"{model}.json").read_text()) | {"num_hidden_layers": 2}
     if "layer_types" in config:
         del config["layer_types"][2:]
     (tmp_path / "config.json").write_text(json.dumps(config))
     built = set()
     monkeypatch.setattr(jit, "build", lambda kernels, arch: built.update(kernels))
-    compile_model(str(tmp_path), "sm_90a")
+    compile_model(str(tmp_path), "sm_90a", fp8_activations=fp8)
+    assert any(kernel.source == "quantize.cu" for kernel in built) == fp8
 
     draw = random.Random(0)
     with jit.collecting("sm_90a") as used:
-        runner, _ = load(tmp_path, torch.device("meta"), EngineOptions())
+        runner, _ = load(tmp_path, torch.device("meta"), EngineOptions(fp8_activations=fp8))
         for _ in range(40):
             tokens = round(2 ** draw.uniform(0, 14))
             rows = draw.randint(1, min(tokens, runner.shapes.slots))
@@ -33,3 +36,15 @@ def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypat
             runner.sampler.score(hidden, Score(0, [0] * min(tokens, 700), draw.randint(0, 128)))
         warmup.run_largest_step(runner, 128)
     assert len(used) > 15 and not used - built
+
+
+@pytest.mark.parametrize(
+    ("model", "arch", "cause"),
+    [("qwen3-30b-a3b", "sm_90a", "an FP8 checkpoint"), ("qwen3-30b-a3b-fp8", "sm_89", "a Hopper GPU")],
+)
+def test_fp8_activations_are_refused_where_they_cannot_run(model, arch, cause, tmp_path):
+    shutil.copy(CONFIGS / f"{model}.json", tmp_path / "config.json")
+    with pytest.raises(ValueError, match=f"fp8_activations needs {cause}"):
+        compile_model(str(tmp_path), arch, fp8_activations=True)
+    with pytest.raises(ValueError, match="fp8_activations needs a Hopper GPU"):
+        choose_device(EngineOptions(device="cpu", fp8_activations=True))
