@@ -262,13 +262,21 @@ def even_routing(layer: Experts, tokens: int, device: torch.device, turn: int) -
     return (choices % layer.count).view(tokens, layer.k)
 
 
-def layer_calls(layer: Experts, tokens: int, device: torch.device, turn: int) -> Calls:
+def skewed_routing(layer: Experts, tokens: int, device: torch.device, turn: int) -> Tensor:
+    """Draws by Zipf's law: the n-th expert is 1 / n times as likely as the first."""
+    odds = (1 / torch.arange(1, layer.count + 1, device=device)).roll(turn * layer.k)
+    return (odds / torch.empty(tokens, layer.count, device=device).exponential_()).topk(layer.k).indices
+
+
+def layer_calls(
+    layer: Experts, tokens: int, routing: Callable[..., Tensor], device: torch.device, turn: int
+) -> Calls:
     """From the router's logits to the weighted sum, which is what the peers' figures cover."""
     (gate_up, plain_gate_up), (down, plain_down) = (
         stack(layer, up, device, turn % 2) for up in (True, False)
     )
     logits = torch.rand(tokens, layer.count, device=device) - 2
-    logits.scatter_(1, even_routing(layer, tokens, device, turn), 0.0)
+    logits.scatter_(1, routing(layer, tokens, device, turn), 0.0)
 
     def ours(x: Tensor) -> Tensor:
         weights, experts = kernels.route(logits, Gating(layer.k))
@@ -298,7 +306,7 @@ def expert_work(layer: Experts, tokens: int, matrices: int) -> tuple[int, int]:
 def moe_layers() -> Iterator[Case]:
     for layer in LAYERS:
         for tokens, peers in zip(LAYER_TOKENS, layer.peers, strict=True):
-            build = partial(layer_calls, layer, tokens)
+            build = partial(layer_calls, layer, tokens, even_routing)
             yield Case(
                 "moe layer",
                 f"{layer.name}, {tokens} tokens",
@@ -306,6 +314,9 @@ def moe_layers() -> Iterator[Case]:
                 *expert_work(layer, tokens, 3),
                 peers=peers,
             )
+    for tokens in LAYER_TOKENS[1:]:
+        layer, build = LAYERS[0], partial(layer_calls, LAYERS[0], tokens, skewed_routing)
+        yield Case("skewed layer", f"{layer.name}, {tokens} tokens", build, *expert_work(layer, tokens, 3))
 
 
 def expert_products() -> Iterator[Case]:
