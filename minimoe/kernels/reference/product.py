@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_FEW_ROWS = 3  # up to here reading the weights bounds a product, so even emulated bf16 beats widening them
-_WIDENED = 1 << 20  # weights widened to float32 at a time, so that they stay in the CPU's cache
+_FEW_ROWS = 3  # up to here BLAS is faster with the tokens on the left, and from here with the weights
+_WIDENED = 1 << 17  # weights that each thread widens to float32 at a time, so that they stay in its cache
 _BLOCKED = 1 << 18  # smaller matrices gain too little from oneDNN's layout to pay for its padding
 _onednn_switch = threading.Lock()
+_scratch = threading.local()
 
 
 @functools.cache
@@ -54,6 +55,23 @@ def _with_onednn(x: Tensor, weight: Tensor) -> Tensor:
     return functional.linear(x, weight)[:rows]
 
 
+def _widening(x: Tensor, weight: Tensor) -> Tensor:
+    """A float32 product, on a few rows of the weight at a time. A fresh buffer would cost page faults."""
+    outputs, columns = weight.shape
+    step = max(1, _WIDENED * max(2, torch.get_num_threads()) // columns)
+    if len(getattr(_scratch, "buffer", ())) < step * columns:
+        with torch.inference_mode(False):
+            _scratch.buffer = torch.empty(step * columns, dtype=torch.float32, device="cpu")
+    buffer, out = _scratch.buffer[: step * columns].view(step, columns), x.new_empty(outputs, len(x))
+    for part, to in zip(weight.split(step), out.split(step), strict=True):
+        wide = buffer[: len(part)].copy_(part)
+        if len(x) <= _FEW_ROWS:
+            to.copy_((x @ wide.T).T)
+        else:
+            torch.mm(wide, x.T, out=to)
+    return out.T.contiguous()
+
+
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, summed in float32.
 
@@ -62,9 +80,9 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     if x.is_cpu and x.dtype == weight.dtype == torch.bfloat16:
         if len(x) > (0 if weight.is_mkldnn else 1) and _has_bf16_instructions():
             return _with_onednn(x, weight)
-        if 0 < len(x) <= _FEW_ROWS:
+        if len(x) == 1:  # reading the weights bounds it, so even emulated bf16 beats widening them
             return _without_onednn(x, weight)
     x, weight = x.float(), weight.to_dense()
     if not x.is_cpu or weight.dtype == torch.float32 or weight.numel() <= _WIDENED:
         return x @ weight.float().T
-    return torch.cat([x @ part.float().T for part in weight.split(-(-_WIDENED // weight.shape[1]))], 1)
+    return _widening(x.detach(), weight.detach())
