@@ -14,10 +14,8 @@ from minimoe.kernels.types import PAGE_SIZE, AttentionPlan
 
 _NO_WINDOW = 2**30
 _DECODE_STAGES = 3
-_LATENT_QUERIES = 4  # in a prefill tile
 _BLOCKS_WANTED = 2  # for each processor, before decode rows stop being cut into parts
-_LEAST_PAGES = 10
-_LATENT_PAGES = 2
+_LEAST_PAGES, _LATENT_PAGES = 10, 2  # the shortest part of a decode row, in each kind of cache
 
 
 def plan_attention(
@@ -59,7 +57,7 @@ def plan_attention(
     require(latent or group <= 128, f"heads must be at most 128 times kv_heads on the GPU, not {group} times")
     wanted = -(-_BLOCKS_WANTED * card.processors // _slices(heads, kv_heads))
     least = _LATENT_PAGES if latent else _LEAST_PAGES
-    tile = _LATENT_QUERIES if latent else _prefill_consumers(card) * 64 // group
+    tile = _latent_queries(card) if latent else _prefill_consumers(card) * 64 // group
     busy = min(rows, tokens)
     uncut = window is not None and window // PAGE_SIZE + 2 <= least
     decode = starts.new_empty(busy + (0 if uncut else wanted), 8)
@@ -134,6 +132,10 @@ class _LaunchShape(NamedTuple):
     shared: int
 
 
+def _latent_queries(card: jit.Target) -> int:
+    return 4 if card.hopper else 2
+
+
 def _prefill_consumers(card: jit.Target) -> int:
     return 3 if card.hopper else 2
 
@@ -168,7 +170,7 @@ def _prefill(plan: AttentionPlan, dim: int, card: jit.Target, items: int) -> _La
         stage = 2 * PAGE_SIZE * dim * 2
         stages = min(4, (card.shared_bytes - 18 * 1024) // stage)
         kernel = jit.Kernel(
-            "attention_latent.cu", f"latent_attention<{plan.heads}, {_LATENT_QUERIES}, {stages}>"
+            "attention_latent.cu", f"latent_attention<{plan.heads}, {_latent_queries(card)}, {stages}>"
         )
         return _LaunchShape(kernel, (items, _slices(plan.heads, 1)), 256, stages * stage + 1024)
     consumers, keys = _prefill_consumers(card), (8192 if card.hopper else 4096) // dim

@@ -2,17 +2,18 @@
 //
 // A block takes one work item and 16 heads, and streams the item's pages through a ring. Each query has a team of
 // warps. They split the key's columns for the scores, add those up in shared memory, and split the value's
-// columns for the sums. Decoding has one query and four warps, and the cache's bandwidth bounds it. Prefill has
-// four queries with two warps each, which makes two warpgroups, and the tensor cores bound it.
+// columns for the sums. Decoding has one query, and the cache's bandwidth bounds it. In prefill the tensor cores
+// do: Hopper takes four queries with two warps each, which makes two warpgroups, and other cards take two with four.
 #include "include/attention.cuh"
 
 namespace minimoe {
 
-// The grid is (items or fewer, ceil(Heads / 16)). A stage holds one page with one query, and two with four.
+// The grid is (items or fewer, ceil(Heads / 16)). A stage holds one page with one query, and else two.
 template <int Heads, int Queries, int Stages>
 __global__ __launch_bounds__(Queries == 1 ? 128 : 256, 1) void latent_attention(const AttentionArguments a) {
   constexpr int kKey = 576, kValue = 512, kPanels = kKey / 64;
-  constexpr int kTeam = Queries == 1 ? 4 : 2, kSteps = 4 / kTeam, kOwn = kValue / kTeam;
+  constexpr bool kByWarpgroup = Queries == 4;
+  constexpr int kTeam = kByWarpgroup ? 2 : 4, kSteps = 4 / kTeam, kOwn = kValue / kTeam;
   constexpr int kPages = Queries == 1 ? 1 : 2, kKeys = kPages * kPageSize;
   using Keys = Tile<kKeys>;
   __shared__ float4 shares[Queries][kTeam][kKeys / 8][32];
@@ -65,18 +66,18 @@ __global__ __launch_bounds__(Queries == 1 ? 128 : 256, 1) void latent_attention(
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
       wait_for_copies<Stages - 2>();
-      if constexpr (Queries > 1) fence_for_wgmma();
+      if constexpr (kByWarpgroup) fence_async_reads();
       __syncthreads();
       const Keys keys = stage_of(turn), values{keys.base + member * (kOwn / 64) * Keys::kPanelBytes};
       float scores[kKeys / 2] = {}, decay[2];
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const Keys part{keys.base + panel * Keys::kPanelBytes};
-        if constexpr (Queries == 1) warp_mma<kKeys, false>(scores, q[panel][0], part, first_k);
-        if constexpr (Queries > 1) start_mma<kKeys, false>(scores, q[panel], part, first_k);
+        if constexpr (!kByWarpgroup) warp_mma<kKeys, false>(scores, q[panel][0], part, first_k);
+        if constexpr (kByWarpgroup) start_mma<kKeys, false>(scores, q[panel], part, first_k);
       }
       request(turn + Stages - 1);
-      if constexpr (Queries > 1) finish_mma<kKeys>(scores);
+      if constexpr (kByWarpgroup) finish_mma<kKeys>(scores);
 
 #pragma unroll
       for (int i = 0; i < kKeys / 2; i += 4) {
@@ -94,13 +95,13 @@ __global__ __launch_bounds__(Queries == 1 ? 128 : 256, 1) void latent_attention(
       Softmax::mask(scores, work.first_page * kPageSize + turn * kKeys, {position, position}, a.window);
       softmax.weigh(scores, a.scale, decay);
       if (__any_sync(kAllLanes, decay[0] != 1.0f || decay[1] != 1.0f)) Softmax::fade(sums, decay);
-      if constexpr (Queries == 1) {
-        warp_mma<kOwn, true>(sums, as_operand(scores), values, 0);
-      } else {
-        uint4 weights[] = {as_operand(scores), as_operand(scores + 8)};
-        start_mma<kOwn, true>(sums, weights, values);
-        finish_mma<kOwn>(sums);
+      uint4 weights[kPages];
+#pragma unroll
+      for (int i = 0; i < kPages; ++i) {
+        weights[i] = as_operand(scores + 8 * i);
+        if constexpr (!kByWarpgroup) warp_mma<kOwn, true>(sums, weights[i], values, 16 * i);
       }
+      if constexpr (kByWarpgroup) start_mma<kOwn, true>(sums, weights, values), finish_mma<kOwn>(sums);
     }
 
 #pragma unroll

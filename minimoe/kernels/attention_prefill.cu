@@ -62,7 +62,7 @@ struct PrefillAttention {
   }
 
   __device__ __forceinline__ static void consume(Stages ring, const AttentionArguments& a) {
-    const int first_row = warp_id() * 16 + lane_id() / 4;
+    int first_row = threadIdx.x / 32 * 16 + lane_id() / 4;
     each_item(a, [&](const Work& work, int kv_head) {
       const auto head_of = [&](int row) { return kv_head * kGroup + (first_row + 8 * row) % kGroup; };
       const auto query_of = [&](int row) { return (first_row + 8 * row) / kGroup; };
@@ -81,7 +81,7 @@ struct PrefillAttention {
       for (int key = __shfl_sync(kAllLanes, work.first_page, 0) * kPageSize; key < end; key += Keys, ring.advance()) {
         float scores[Keys / 2], decay[2];
         ring.wait();
-        fence_for_wgmma();
+        fence_async_reads();
         start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
         finish_mma<Keys>(scores);
 
@@ -98,6 +98,7 @@ struct PrefillAttention {
         ring.release();
       }
 
+      asm volatile("" : "+r"(first_row));  // so that addresses are worked out again, not held through the loop
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float sink = fast_exp2(sink_of(a, head_of(row)) - softmax.largest[row]);
@@ -115,7 +116,7 @@ __global__ __launch_bounds__(128 * Consumers + 128,
                              1) void prefill_attention(const __grid_constant__ AttentionArguments a) {
   using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages>;
   __shared__ typename Ring<Stages>::Barriers barriers;
-  if (threadIdx.x == 0) barriers.init(128, 4 * Consumers);
+  if (threadIdx.x == 0) barriers.init(128, 128 * Consumers);
   __syncthreads();
   wait_for_inputs();
   start_next_kernel();

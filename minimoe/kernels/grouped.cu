@@ -155,7 +155,7 @@ struct GroupedProduct {
   template <int N>
   __device__ __forceinline__ static void add_stage(int stage, float* sums, int warp) {
     const int band = warp / 4 % T::kBands, turn = T::kSplit > 1 ? warp / 4 / T::kBands : 0;
-    fence_for_wgmma();
+    fence_async_reads();
     uint4 a[T::kChunks / T::kSplit][4];
 #pragma unroll
     for (int i = 0; i < T::kChunks / T::kSplit; ++i) {
@@ -183,7 +183,7 @@ struct GroupedProduct {
       for (int i = 0; i < N / 4; ++i) sums[i / 2 * 4 + 2 * row + i % 2] *= ratio;
     }
     uint4 a[4] = {first.words[0], first.words[1], second.words[0], second.words[1]};
-    fence_for_wgmma();
+    fence_async_reads();
     start_mma<N, false, true>(sums, a, token_tile(stage));
     finish_mma<N>(sums);
   }
@@ -265,7 +265,7 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void grouped_linear(const 
   using Product = GroupedProduct<M, T, InFp8>;
   __shared__ typename Product::Stages::Barriers barriers;
   __shared__ typename Product::Table table;
-  if (threadIdx.x == 32) barriers.init(T::kProducers, T::kConsumers / 32);
+  if (threadIdx.x == 32) barriers.init(T::kProducers, T::kConsumers);
   if (!a.prefetch) wait_for_inputs();
   if (threadIdx.x < 32) table.fill(a.offsets, a.rows);
   __syncthreads();

@@ -21,11 +21,12 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
   const int first_column = warp * kPieces * 32 + t * 8;
   const uint64_t policy = l2_policy(true);
 
-  const auto slot_at = [&](int slot) { return shared_address(ring + slot * Warps * 32 + threadIdx.x); };
-  const auto request = [&](int slot, int tile, int piece) {  // `piece` may run on into later tiles
+  constexpr int kSlotBytes = Warps * 512;
+  const uint32_t first_slot = opaque(shared_address(ring + threadIdx.x));
+  const auto request = [&](uint32_t slot, int tile, int piece) {  // `piece` may run on into later tiles
     const int row = (tile + piece / kPieces * gridDim.x) * 8 + g, column = first_column + piece % kPieces * 32;
     const bool inside = kEven || column < Columns;
-    if (row < outputs) copy_async(slot_at(slot), weight[row] + (inside ? column : 0), inside, policy);
+    if (row < outputs) copy_async(slot, weight[row] + (inside ? column : 0), inside, policy);
     commit_copies();
   };
   const auto read_x = [&](int piece, int half) {
@@ -36,7 +37,7 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
 
   start_early_or_wait(prefetch);
 #pragma unroll
-  for (int i = 0; i < Depth; ++i) request(i, blockIdx.x, i);
+  for (int i = 0; i < Depth; ++i) request(first_slot + i * kSlotBytes, blockIdx.x, i);
   // The bias is cold too, and its loads would queue behind the weights', tile after tile.
   __shared__ bf16 first_biases[Warps * 32];
   const int own_output = (blockIdx.x + threadIdx.x / 8 * gridDim.x) * 8 + threadIdx.x % 8;
@@ -50,7 +51,8 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
     for (int i = 0; i < kPieces * Halves; ++i) kept[i / Halves][i % Halves] = read_x(i / Halves, i % Halves);
   }
 
-  for (int tile = blockIdx.x, slot = 0, round = 0; tile * 8 < outputs; tile += gridDim.x, ++round) {
+  uint32_t slot = first_slot;
+  for (int tile = blockIdx.x, round = 0; tile * 8 < outputs; tile += gridDim.x, ++round) {
     const int token = threadIdx.x / 8, output = tile * 8 + threadIdx.x % 8;  // what this thread will store
     const bool stores = token < tokens && output < outputs;
     const int buffer = round % 2;
@@ -60,7 +62,7 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       wait_for_copies<Depth - 1>();
-      const uint4 w = load16(slot_at(slot));
+      const uint4 w = load16(slot);
 #pragma unroll
       for (int half = 0; half < Halves; ++half) {
         const uint4 v = kKeepX ? kept[kKeepX ? piece : 0][half] : read_x(piece, half);
@@ -68,7 +70,7 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
         mma(odd[half], w, v.y, v.w);
       }
       request(slot, tile, piece + Depth);
-      slot = slot + 1 == Depth ? 0 : slot + 1;
+      slot = slot == first_slot + (Depth - 1) * kSlotBytes ? first_slot : slot + kSlotBytes;
     }
 #pragma unroll
     for (int half = 0; half < Halves; ++half) {

@@ -25,56 +25,42 @@ __global__ __launch_bounds__(kOrderChunk) void count_choices(const int* experts,
 template <int Experts>
 __global__ __launch_bounds__(kOrderChunk) void order_rows(const int* experts, int count, int k, int first,
                                                           const int* histograms, RowOrder order) {
+  if (histograms) start_next_kernel();  // `count_choices` has waited for all that came before
   wait_for_inputs();
   start_next_kernel();
   order_chunk<Experts, kOrderChunk>(experts, count, k, first, blockIdx.x, histograms, order);
 }
 
-// A warp reads `Parts` words a lane of one token's row, and writes them to each of its `k` places. The grid is
-// (tokens / Warps, pieces of a row). Large blocks make the card read and write in long bursts.
-template <class Word, int Parts, int Warps>
-__global__ __launch_bounds__(32 * Warps, 32 / Warps) void spread_rows(Rows<const Word> x, const int* rows, int tokens,
-                                                                      int k, int words, Rows<Word> out) {
-  const int token = blockIdx.x * Warps + warp_id(), first = blockIdx.y * Parts * 32 + lane_id();
-  if (token >= tokens) return;
-  Word loaded[Parts];  // x is older than the sort before this kernel
-#pragma unroll
-  for (int part = 0; part < Parts; ++part) loaded[part] = x[token][min(first + 32 * part, words - 1)];
+// A warp reads up to `Words` words of one token's row, and writes them to each of its `k` places. The grid is
+// (tokens, pieces of a row). It follows the sort, which is younger than x, so x is read while that still runs.
+template <class Word, int Words>
+__global__ __launch_bounds__(32) void spread_rows(Rows<const Word> x, const int* rows, int k, int width,
+                                                  Rows<Word> out) {
+  constexpr bool kBulk = kHopper && sizeof(Word) == 16;  // whole lines at a time make for faster writes
+  __shared__ alignas(128) Word staged[Words];
+  const int first = blockIdx.y * Words, words = min(Words, width - first);
+  const Word* from = x[blockIdx.x] + first;
+  if constexpr (kBulk) {
+    for (int i = lane_id(); i < words; i += 32) copy_async(shared_address(staged + i), from + i);
+    commit_copies();
+    wait_for_copies<0>();
+    fence_async_reads();
+    __syncwarp();
+  } else {
+    for (int i = lane_id(); i < words; i += 32) staged[i] = from[i];
+  }
   wait_for_inputs();
   start_next_kernel();
-  for (int choice = 0; choice < k; ++choice) {
-    const int row = rows[token * k + choice];
-#pragma unroll
-    for (int part = 0; part < Parts; ++part) {
-      if (row >= 0 && first + 32 * part < words) out[row][first + 32 * part] = loaded[part];
+
+  for (int choice = kBulk ? lane_id() : 0; choice < k; choice += kBulk ? 32 : 1) {
+    const int row = rows[blockIdx.x * k + choice];
+    if (row < 0) continue;
+    if constexpr (kBulk) {
+      store_bulk(out[row] + first, shared_address(staged), 16 * words);
+    } else {
+      for (int i = lane_id(); i < words; i += 32) out[row][first + i] = staged[i];
     }
   }
 }
-
-#if MINIMOE_HOPPER
-template <class Word, int Parts, int Warps>
-__global__ __launch_bounds__(32 * Warps) void spread_bulk(Rows<const Word> x, const int* rows, int tokens, int k,
-                                                          int words, Rows<Word> out) {
-  extern __shared__ uint4 staged[];
-  const int token = blockIdx.x * Warps + warp_id();
-  if (token >= tokens) return;
-  const uint32_t at = shared_address(staged) + warp_id() * words * 16;
-  for (int i = lane_id(); i < words; i += 32) copy_async(at + 16 * i, x[token] + i, true, l2_policy(true));
-  commit_copies();
-  wait_for_inputs();
-  start_next_kernel();
-  const int place = lane_id() < k ? rows[token * k + lane_id()] : -1;
-  wait_for_copies<0>();
-  fence_for_wgmma();
-  __syncwarp();
-  if (place >= 0) {
-    asm volatile(
-        "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3; cp.async.bulk.commit_group; "
-        "cp.async.bulk.wait_group.read 0;" ::"l"(out[place]),
-        "r"(at), "r"(words * 16), "l"(l2_policy(Parts))
-        : "memory");
-  }
-}
-#endif
 
 }  // namespace minimoe

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from minimoe.kernels import jit, reference
 from minimoe.kernels.checks import FLOATS, activation_types, check, require, vector_bytes
+from minimoe.kernels.copy import WORDS
 from minimoe.kernels.linear import linear
 from minimoe.kernels.norm import add_rms_norm, check_norm
 from minimoe.kernels.types import Gating, Router, RowOrder
 
 _MAX_EXPERTS, _MAX_K, _MAX_SHARED = 512, 16, 16
-_SPREAD = (32, None)
+_SPREAD_WORDS = 512  # of a row, for one warp
 _ORDER_CHUNK = 1024  # kOrderChunk
 _FUSED_BLOCKS = 512  # past this, reading the router's weights once for each token costs more than launches
-_WORDS = {1: "uint8_t", 2: "uint16_t", 4: "uint32_t", 8: "uint2", 16: "uint4"}
 
 
 def route(logits: Tensor, gating: Gating, *, live: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -64,16 +64,10 @@ def permute(x: Tensor, experts: Tensor, num_experts: int, *, first: int = 0) -> 
     size = vector_bytes(x)
     words = x.shape[1] * x.element_size() // size
     views = (struct.pack("Qq", t.data_ptr(), t.stride(0) * t.element_size() // size) for t in (x, out))
-    parts, warps = min(12, -(-words // 32)) or 1, _SPREAD[0]
-    kernel = jit.Kernel("permute.cu", f"spread_rows<{_WORDS[size]}, {parts}, {warps}>")
-    grid, shared = (-(-len(x) // warps), -(-words // (32 * parts))), 0
-    if _SPREAD[1] is not None:
-        kernel, shared = (
-            jit.Kernel("permute.cu", f"spread_bulk<uint4, {_SPREAD[1]}, {warps}>"),
-            warps * words * 16,
-        )
-    arguments = (next(views), order.rows, len(x), experts.shape[1], words, next(views))
-    jit.launch(kernel, x.device, grid, 32 * warps, *arguments, shared=shared)
+    piece = max(1, min(words, _SPREAD_WORDS))
+    kernel = jit.Kernel("permute.cu", f"spread_rows<{WORDS[size]}, {piece}>")
+    arguments = (next(views), order.rows, experts.shape[1], words, next(views))
+    jit.launch(kernel, x.device, (len(x), -(-words // piece)), 32, *arguments)
     return out, order
 
 

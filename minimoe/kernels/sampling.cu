@@ -257,9 +257,10 @@ __global__ __launch_bounds__(Threads) void choose_tokens(Rows<const float> logit
 }
 
 template <int Threads = kRowThreads>
-__global__ __launch_bounds__(Threads) void find_logprobs(Rows<const float> logits, int vocab, const Summary* summaries,
-                                                         const int* tokens, int n, float* chosen, int* ranks,
-                                                         Rows<float> top_logprobs, Rows<int> top_tokens) {
+__global__ __launch_bounds__(Threads, 1) void find_logprobs(Rows<const float> logits, int vocab,
+                                                            const Summary* summaries, const int* tokens, int n,
+                                                            float* chosen, int* ranks, Rows<float> top_logprobs,
+                                                            Rows<int> top_tokens) {
   const int row = blockIdx.x;
   wait_for_inputs();
   start_next_kernel();

@@ -231,11 +231,19 @@ def test_swiglu_formula(device):
     assert_close(out, want.bfloat16(), 1e-4)
 
 
-DENSE = [(5120, 2880), (2880, 4096), (2048, 1024), (576, 7168), sanitized(200, 328)]
+DENSE = [(5120, 2880), (2880, 4096), (2048, 1024), (576, 7168), (200, 328)]
+COUNTS = [(1, 2, 7, 8), (9, 16), (17, 32, 33, 64, 300)]  # the last go to cuBLAS, on which racecheck aborts
 
 
-@pytest.mark.parametrize(("rows", "columns"), DENSE)
-@pytest.mark.parametrize("tokens", [(1, 2, 7, 8), (9, 16), (17, 32, 33, 64, 300)], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "columns", "tokens"),
+    [
+        sanitized(*shape, tokens) if shape[0] == 200 and max(tokens) <= 16 else (*shape, tokens)
+        for shape in DENSE
+        for tokens in COUNTS
+    ],
+    ids=str,
+)
 def test_linear(device, rows, columns, tokens):
     weight = randn(rows, columns, device=device, scale=columns**-0.5)
     for count in tokens:

@@ -182,7 +182,14 @@ def check_add_norm_route(router, tokens, live=None, prefetch=False):
     assert_same_order(order, reference.order_rows(experts, len(held), first=held.start))
 
 
-@pytest.mark.parametrize("name", [sanitized(n) if n == "gpt-oss-120b" else n for n in WIDTHS])
+@pytest.mark.sanitize
+def test_add_norm_route_in_one_launch(device):
+    router = make_router("gpt-oss-120b", device)
+    for tokens in (1, 2, 17, 32, 1):
+        check_add_norm_route(router, tokens)
+
+
+@pytest.mark.parametrize("name", WIDTHS)
 def test_add_norm_route(device, name):
     router = make_router(name, device)  # one router throughout: each launch must leave its counters at zero
     for tokens in (1, 2, 7, 16, 17, 64, 256, 257, 2100, 1):

@@ -56,6 +56,10 @@ __device__ inline void copy_async(uint32_t to, const void* from, bool valid = tr
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
 
+// The same under an L2 policy. ptxas 13.0 emits an illegal instruction if it can split `to` into a lane's part and
+// a uniform one, so derive `to` from an `opaque` address alone.
+__device__ inline uint32_t opaque(uint32_t address) { return __shfl_sync(kAllLanes, address, lane_id()); }
+
 __device__ inline void copy_async(uint32_t to, const void* from, bool valid, uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                "r"(valid ? 16 : 0), "l"(policy)
@@ -69,8 +73,18 @@ __device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from,
                : "memory");
 }
 
-// Before wgmma reads what cp.async wrote.
-__device__ inline void fence_for_wgmma() {
+// Has Hopper's copy engine store shared memory, and returns once that has been read.
+__device__ inline void store_bulk(void* to, uint32_t from, int bytes) {
+#if MINIMOE_HOPPER
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to), "r"(from),
+               "r"(bytes), "l"(l2_policy(true))
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+#endif
+}
+
+// Before wgmma or the copy engine reads what cp.async wrote.
+__device__ inline void fence_async_reads() {
 #if MINIMOE_HOPPER
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -117,11 +131,11 @@ struct Ring {
   struct Barriers {
     uint64_t full[Stages], empty[Stages];
 
-    // By one thread, before a __syncthreads. Each producer thread and each consumer warp arrives once a stage.
-    __device__ void init(int producers, int consumer_warps) {
+    // By one thread, before a __syncthreads. Each producer and each consumer thread arrives once a stage.
+    __device__ void init(int producers, int consumers) {
       for (int i = 0; i < Stages; ++i) {
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(full + i)), "r"(producers));
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(empty + i)), "r"(consumer_warps));
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(empty + i)), "r"(consumers));
       }
 #if MINIMOE_HOPPER
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -151,10 +165,7 @@ struct Ring {
 
   __device__ void wait() const { wait_for_phase(full(), lap); }
 
-  __device__ void release() const {
-    __syncwarp();
-    if (lane_id() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty()) : "memory");
-  }
+  __device__ void release() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty()) : "memory"); }
 
   // A whole warp adds `bytes` to this stage, before its `publish`. On Hopper the copy engine moves them.
   __device__ void copy_by_warp(uint32_t to, const uint8_t* from, int bytes, uint64_t policy) const {
@@ -168,7 +179,7 @@ struct Ring {
           : "memory");
     }
 #else
-    for (int at = lane_id() * 16; at < bytes; at += 512) copy_async(to + at, from + at, true, policy);
+    for (int at = lane_id() * 16; at < bytes; at += 512) copy_async(to + at, from + at);
 #endif
   }
 
