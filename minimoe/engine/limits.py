@@ -8,6 +8,8 @@ import numpy as np
 
 from minimoe.engine.params import SamplingParams
 
+_FEW_IDS = 512  # below this, a call into NumPy costs more than it saves
+
 
 class ContextLengthError(ValueError):
     """A request is longer than the context limit."""
@@ -54,7 +56,8 @@ class Limits:
         except OverflowError:
             pass
         else:
-            if np.frombuffer(packed, np.uint32).max() < self.vocab_size:
+            largest = max(packed) if len(packed) < _FEW_IDS else np.frombuffer(packed, np.uint32).max()
+            if largest < self.vocab_size:
                 return packed
         bad = next(token for token in ids if not 0 <= token < self.vocab_size)
         raise ValueError(f"token id {bad} in {where} is outside the vocabulary, 0 to {self.vocab_size - 1}")

@@ -7,16 +7,19 @@ from functools import partial
 from importlib.resources import files
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
-from minimoe.server import schemas, tokens
+from minimoe.server import openapi, schemas, tokens
 from minimoe.server.auth import RequireKey
-from minimoe.server.delivery import Delivery
+from minimoe.server.delivery import deliver
 from minimoe.server.dispatch import Dispatcher
 from minimoe.server.errors import ApiError
 from minimoe.server.intake import Intake
@@ -43,19 +46,22 @@ _PAGE_POLICY = (
 
 def create_app(
     model: ServedModel, engine: EngineLink, api_key: str | None = None, allowed_origins: Sequence[str] = ()
-) -> FastAPI:
-    dispatcher = Dispatcher(engine, model.limits)
+) -> Starlette:
+    dispatcher, intake = Dispatcher(engine, model.limits), Intake()
 
     @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
         await dispatcher.connect()
         yield
 
-    # FastAPI's documentation pages load their scripts from another site.
-    app = FastAPI(title="minimoe", version="1", lifespan=lifespan, docs_url=None, redoc_url=None)
+    routes = [
+        Route(path, _Post(dispatcher, intake, schema, partial(prepare, model)), methods=["POST"], name=name)
+        for path, name, schema, prepare in _POST_ROUTES
+    ]
+    routes += _get_routes(model, dispatcher)
+    routes.append(openapi.route(routes, {path: schema for path, _, schema, _ in _POST_ROUTES}))
+    app = Starlette(routes=routes, lifespan=lifespan)
     app.state.dispatcher = dispatcher
-    _add_post_routes(app, model, dispatcher)
-    _add_get_routes(app, model, dispatcher)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     if api_key:
@@ -65,66 +71,61 @@ def create_app(
     return app
 
 
-def _add_post_routes(app: FastAPI, model: ServedModel, dispatcher: Dispatcher) -> None:
-    """FastAPI would parse bodies on the event loop, so `Intake` does, and the schemas are added by hand."""
-    intake = Intake()
-    definitions: dict[str, Any] = {}
+class _Post:
+    """Plain ASGI, since all that runs before the engine has the request delays its first token."""
 
-    def add(path: str, name: str, schema: type[BaseModel], prepare: Callable[[Any], Writer | bytes]) -> None:
-        async def route(request: Request) -> Response:
-            arrived = time.monotonic()
-            if issubclass(schema, schemas.Sampled):
-                dispatcher.check_room()
-            reply = await intake.read(request, schema, prepare)
-            if isinstance(reply, bytes):
-                return Response(reply, media_type="application/json")
-            build = reply.job.build_grammar
-            return Delivery(dispatcher, reply, await intake.check_grammar(build) if build else None, arrived)
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        intake: Intake,
+        schema: type[BaseModel],
+        prepare: Callable[[Any], Writer | bytes],
+    ) -> None:
+        self._dispatcher, self._intake, self._schema, self._prepare = dispatcher, intake, schema, prepare
+        self._generates = issubclass(schema, schemas.Sampled)
 
-        described = schema.model_json_schema(ref_template="#/components/schemas/{model}")
-        definitions.update(described.pop("$defs", {}))
-        body = {"required": True, "content": {"application/json": {"schema": described}}}
-        app.post(path, name=name, operation_id=name, openapi_extra={"requestBody": body})(route)
-
-    for path, name, schema, prepare in _POST_ROUTES:
-        add(path, name, schema, partial(prepare, model))
-    describe = app.openapi
-
-    def openapi() -> dict[str, Any]:
-        document = describe()
-        document.setdefault("components", {}).setdefault("schemas", {}).update(definitions)
-        return document
-
-    app.openapi = openapi  # type: ignore[method-assign]
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrived = time.monotonic()
+        if self._generates:
+            self._dispatcher.check_room()
+        reply = await self._intake.read(scope, receive, self._schema, self._prepare)
+        if isinstance(reply, bytes):
+            return await Response(reply, media_type="application/json")(scope, receive, send)
+        build = reply.job.build_grammar
+        grammar = await self._intake.check_grammar(build) if build else None
+        await deliver(self._dispatcher, reply, grammar, arrived, scope, receive, send)
 
 
-def _add_get_routes(app: FastAPI, model: ServedModel, dispatcher: Dispatcher) -> None:
+def _get_routes(model: ServedModel, dispatcher: Dispatcher) -> list[Route]:
     page = files("minimoe.server").joinpath("chat.html").read_bytes()
     card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "minimoe"}
     card["max_model_len"] = model.limits.max_model_len
 
-    @app.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+    async def list_models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
 
-    @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> dict[str, Any]:
-        model.check_name(name)
-        return card
+    async def retrieve_model(request: Request) -> Response:
+        model.check_name(request.path_params["name"])
+        return JSONResponse(card)
 
-    @app.get("/health")
-    async def health() -> dict[str, str]:
+    async def health(request: Request) -> Response:
         if dispatcher.failure:
             raise ApiError(503, dispatcher.failure)
-        return {"status": "ok"}
+        return JSONResponse({"status": "ok"})
 
-    @app.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         return Response(dispatcher.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/", response_class=HTMLResponse)
-    async def chat_page() -> Response:
+    async def chat_page(request: Request) -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    return [
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", retrieve_model),
+        Route("/health", health),
+        Route("/metrics", metrics),
+        Route("/", chat_page),
+    ]
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

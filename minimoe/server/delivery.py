@@ -17,47 +17,51 @@ _STREAM_HEADERS = [
 ]
 
 
-class Delivery(Response):
-    def __init__(self, dispatcher: Dispatcher, writer: Writer, grammar: str | None, arrived: float) -> None:
-        super().__init__()
-        self._dispatcher, self._writer, self._grammar, self._arrived = dispatcher, writer, grammar, arrived
+async def deliver(
+    dispatcher: Dispatcher,
+    writer: Writer,
+    grammar: str | None,
+    arrived: float,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+) -> None:
+    generation = dispatcher.start(writer.job, grammar, writer.body.stream, arrived)
+    writer.choices = generation.choices
+    watcher = asyncio.create_task(_end_on_disconnect(dispatcher, generation, receive))
+    try:
+        if generation.streams:
+            await _stream(writer, generation, send)
+        else:
+            await generation.news()
+            await Response(await _whole(writer), media_type="application/json")(scope, receive, send)
+    finally:
+        watcher.cancel()
+        dispatcher.end(generation)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer = self._writer
-        generation = self._dispatcher.start(writer.job, self._grammar, writer.body.stream, self._arrived)
-        writer.choices = generation.choices
-        watcher = asyncio.create_task(self._end_on_disconnect(generation, receive))
-        try:
-            if generation.streams:
-                await self._stream(generation, send)
-            else:
-                await generation.news()
-                await Response(await self._whole(), media_type="application/json")(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._dispatcher.end(generation)
 
-    async def _end_on_disconnect(self, generation: Generation, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._dispatcher.end(generation, ApiError(499, "the client has left"))
+async def _end_on_disconnect(dispatcher: Dispatcher, generation: Generation, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    dispatcher.end(generation, ApiError(499, "the client has left"))
 
-    async def _whole(self) -> bytes:
-        params = self._writer.job.params
-        if params.logprobs is None and params.prompt_logprobs is None:
-            return orjson.dumps(self._writer.whole())
-        return orjson.dumps(await asyncio.to_thread(self._writer.whole))  # may take seconds
 
-    async def _stream(self, generation: Generation, send: Send) -> None:
-        writer = self._writer
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        data = writer.opening()
-        try:
-            while generation.unfinished or generation.changed:
-                if data:
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-                data = b"".join(map(writer.update, await generation.news()))
-            data += writer.closing()
-        except ApiError as error:
-            data = writer.failure(error)
-        await send({"type": "http.response.body", "body": data})
+async def _whole(writer: Writer) -> bytes:
+    params = writer.job.params
+    if params.logprobs is None and params.prompt_logprobs is None:
+        return orjson.dumps(writer.whole())
+    return orjson.dumps(await asyncio.to_thread(writer.whole))  # may take seconds
+
+
+async def _stream(writer: Writer, generation: Generation, send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    data = writer.opening()
+    try:
+        while generation.unfinished or generation.changed:
+            if data:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+            data = b"".join(map(writer.update, await generation.news()))
+        data += writer.closing()
+    except ApiError as error:
+        data = writer.failure(error)
+    await send({"type": "http.response.body", "body": data})

@@ -80,10 +80,10 @@ class Dispatcher:
         count = len(job.prompts) * job.params.n
         self.check_room(count)
         first_id, self._next_id = self._next_id, self._next_id + count
+        self._engine.send(Submit(first_id, job.prompts, job.params, grammar))  # first: it works meanwhile
         end_ids = {*self._limits.eos_token_ids, *(job.params.stop_token_ids or ())}
         choices = [Choice(job, index, end_ids, arrived) for index in range(count)]
         generation = Generation(first_id, choices, streams, grammar is not None)
-        self._engine.send(Submit(first_id, job.prompts, job.params, grammar))
         self._open.update((first_id + choice.index, (generation, choice)) for choice in choices)
         return generation
 

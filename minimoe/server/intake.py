@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import orjson
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope
 
 from minimoe.server import bounds
 from minimoe.server.errors import ApiError, bad_request
@@ -28,12 +28,14 @@ class Intake:
         self._grammars = ThreadPoolExecutor(4, "grammars")
         self._held_bytes = 0
 
-    async def read(self, request: Request, schema: type[Body], prepare: Callable[[Body], T]) -> T:
+    async def read(
+        self, scope: Scope, receive: Receive, schema: type[Body], prepare: Callable[[Body], T]
+    ) -> T:
         """`prepare` of the request's body. Its `ValueError` is a 400."""
-        _check_headers(request)
+        _check_headers(dict(scope["headers"]))
         data = bytearray()
         try:
-            await self._receive(request, data)
+            await self._receive(receive, data)
             size = len(data)
             pool = (
                 None if size <= _SMALL_BYTES else self._prompts if size < _HUGE_BYTES else self._huge_prompts
@@ -45,19 +47,20 @@ class Intake:
     async def check_grammar(self, build: Callable[[], str]) -> str:
         return await _run(self._grammars, build)
 
-    async def _receive(self, request: Request, data: bytearray) -> None:
+    async def _receive(self, receive: Receive, data: bytearray) -> None:
         try:
             async with asyncio.timeout(bounds.BODY_SECONDS):
-                async for chunk in request.stream():
-                    data += chunk
+                while (message := await receive())["type"] == "http.request":
+                    data += (chunk := message.get("body", b""))
                     self._held_bytes += len(chunk)
                     _check_size(len(data))
                     if self._held_bytes > bounds.HELD_BYTES:
                         raise ApiError(429, "too many large requests are waiting: try again later")
+                    if not message.get("more_body"):
+                        return
         except TimeoutError:
             raise ApiError(408, f"the body took over {bounds.BODY_SECONDS} seconds to arrive") from None
-        except ClientDisconnect:
-            raise ApiError(400, "the body was cut short") from None
+        raise ApiError(400, "the body was cut short")
 
 
 async def _run(pool: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
@@ -67,13 +70,13 @@ async def _run(pool: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
         raise bad_request(error) from None
 
 
-def _check_headers(request: Request) -> None:
+def _check_headers(headers: dict[bytes, bytes]) -> None:
     # Any web page can post the other types to a local server without asking.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
         raise ApiError(415, "send the body with the header Content-Type: application/json")
-    if request.headers.get("content-encoding", "identity") != "identity":
+    if headers.get(b"content-encoding", b"identity") != b"identity":
         raise ApiError(415, "compressed bodies are not supported")
-    _check_size(int(request.headers.get("content-length", 0)))
+    _check_size(int(headers.get(b"content-length", 0)))
 
 
 def _check_size(size: int) -> None:
@@ -88,6 +91,8 @@ def _parse(data: bytearray) -> dict[str, Any]:
         raise ValueError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise ValueError("the body must be a JSON object")
+    if data.count(b"{") + data.count(b"[") <= bounds.NESTING:  # too few to be worth the walk
+        return body
     level: list[Any] = [body]
     for _ in range(bounds.NESTING):
         values = (value for node in level for value in (node.values() if type(node) is dict else node))

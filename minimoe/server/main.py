@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from types import FrameType
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.applications import Starlette
 
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import check_integer, check_number
@@ -80,7 +80,7 @@ def serve(
 class Server(uvicorn.Server):
     """Gives open requests until a deadline when it is told to stop, and stops when the engine fails."""
 
-    def __init__(self, app: FastAPI, shutdown_timeout: float) -> None:
+    def __init__(self, app: Starlette, shutdown_timeout: float) -> None:
         config = uvicorn.Config(
             app,
             ws="none",

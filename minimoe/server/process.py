@@ -12,7 +12,7 @@ from typing import Any
 from minimoe.engine.limits import Limits
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.outputs import Output, Stats
-from minimoe.server.wire import Abort, Frames, Submit, frame
+from minimoe.server.wire import Abort, Frames, Submit, frame, pack
 from minimoe.text.tokenizer import Tokenizer
 
 _STEP_TIMEOUTS = {"cuda": 60.0, "cpu": 600.0}  # seconds
@@ -66,7 +66,7 @@ class EngineProcess(asyncio.Protocol):
 
     def send(self, command: Submit | Abort) -> None:
         if not self._transport.is_closing():
-            self._transport.write(frame(command))
+            self._transport.write(frame(pack(command)))
 
     def data_received(self, data: bytes) -> None:
         self._silence = 0.0

@@ -113,13 +113,15 @@ class Sampled(Addressed):
     top_p: float | None = Field(None, gt=0, le=1)
     min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
-    stop: str | Annotated[List[str], Field(max_length=bounds.STOP_STRINGS)] = []
-    stop_token_ids: TokenIds = []
+    stop: str | Annotated[List[str], Field(max_length=bounds.STOP_STRINGS)] = Field(default_factory=list)
+    stop_token_ids: TokenIds = Field(default_factory=list)
     ignore_eos: bool = False
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, gt=0)
-    logit_bias: Object = Field({}, description="From token ids, as strings, to numbers from -100 to 100.")
+    logit_bias: Object = Field(
+        default_factory=dict, description="From token ids, as strings, to numbers from -100 to 100."
+    )
     prompt_logprobs: int | None = Field(None, ge=0)
     detokenize: bool = True
     skip_special_tokens: bool = True
@@ -141,7 +143,7 @@ class Templated(Schema):
     """What shapes a chat prompt, besides its messages and tools."""
 
     reasoning_effort: str | None = None
-    chat_template_kwargs: Object = {}
+    chat_template_kwargs: Object = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: List[Object] | None = None
@@ -175,7 +177,7 @@ class ChatRequest(Conversational):
     }
 
     messages: List[Message] = Field(min_length=1)
-    tools: List[ChatTool] = Field([], max_length=bounds.TOOLS)
+    tools: List[ChatTool] = Field(default_factory=list, max_length=bounds.TOOLS)
 
 
 class TextPart(Schema):
@@ -187,7 +189,7 @@ class InputItem(Schema):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | List[TextPart] = ""
-    summary: List[TextPart] = []
+    summary: List[TextPart] = Field(default_factory=list)
     call_id: str | None = None
     name: str | None = None
     arguments: str = "{}"
@@ -212,12 +214,12 @@ class ResponsesRequest(Conversational):
 
     input: str | List[InputItem]
     instructions: str | None = None
-    tools: List[ResponsesTool] = Field([], max_length=bounds.TOOLS)
+    tools: List[ResponsesTool] = Field(default_factory=list, max_length=bounds.TOOLS)
     max_output_tokens: int | None = Field(None, ge=0)
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
-    include: List[str] = []
-    metadata: Object = {}
+    include: List[str] = Field(default_factory=list)
+    metadata: Object = Field(default_factory=dict)
     n: int = Field(1, ge=1, le=1, description="A response has no choices.")
 
 
@@ -226,7 +228,7 @@ class TokenizeRequest(Addressed, Templated):
 
     prompt: str | None = None
     messages: List[Message] | None = None
-    tools: List[ChatTool] = Field([], max_length=bounds.TOOLS)
+    tools: List[ChatTool] = Field(default_factory=list, max_length=bounds.TOOLS)
     add_special_tokens: bool | None = Field(None, description="By default, to a prompt but not to messages.")
     return_token_strs: bool = False
 

@@ -1,4 +1,7 @@
-"""What the HTTP process and the engine's process say to each other, over a private socket."""
+"""What the HTTP process and the engine's process say to each other, over a private socket.
+
+Commands and outputs cross it as plain tuples, which pickle several times faster than classes.
+"""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -29,6 +32,21 @@ class EngineLink(Protocol):
     ) -> None: ...
 
     def send(self, command: Submit | Abort) -> None: ...
+
+
+def pack(command: Submit | Abort) -> tuple[Any, ...]:
+    if isinstance(command, Abort):
+        return tuple(command)
+    return command.first_id, command.prompts, vars(command.params), command.grammar
+
+
+def unpack(message: tuple[Any, ...]) -> Submit | Abort:
+    if len(message) == len(Abort._fields):
+        return Abort(*message)
+    first_id, prompts, fields, grammar = message
+    params = object.__new__(SamplingParams)  # the sender has checked them
+    vars(params).update(fields)
+    return Submit(first_id, prompts, params, grammar)
 
 
 def frame(message: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""The engine's process: token ids in, and one message of token ids out for each step.
+"""The engine's process: token ids in, and one message of token ids out for each step that has any.
 
 It is told the model and its options, and answers with the engine's limits or the reason for
 having none. It is then told the vocabulary, and starts stepping. If it must stop, it says why.
@@ -12,12 +12,13 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from minimoe.engine.outputs import Output
-from minimoe.server.wire import Abort, Frames, Submit, frame
+from minimoe.server.wire import Abort, Frames, Submit, frame, unpack
 from minimoe.text.grammar import GrammarConstraint, Vocabulary
 
 if TYPE_CHECKING:
@@ -35,24 +36,40 @@ class Worker:
         self._compiling: list[tuple[Submit, Future[list[GrammarConstraint]]]] = []
         self._awaiting_grammar: set[int] = set()  # request ids, less the aborted ones
         self._refused: list[Output] = []
+        self._has_own_core = engine.device.type == "cuda" and (os.cpu_count() or 1) > 2
 
     def run(self) -> None:
+        stepped, heartbeat_due = False, 0.0
         while True:
-            idle_wait = _COMPILE_POLL_SECONDS if self._compiling else HEARTBEAT_SECONDS
-            for command in self._receive(0 if self._engine.busy else idle_wait):
-                self._obey(command)
+            if self._wait_for_commands(stepped):
+                for message in self._frames.feed(_read(self._link)):
+                    self._obey(unpack(message))
             if self._compiling:
                 self._add_compiled()
             outputs, self._refused = self._refused, []
-            if self._engine.busy:
+            if stepped := self._engine.busy:
                 outputs += self._engine.step()
-            # Plain tuples pickle several times faster than named ones.
-            self._link.sendall(frame(([tuple(output) for output in outputs], tuple(self._engine.stats()))))
+            if outputs or not self._engine.busy or time.monotonic() > heartbeat_due:
+                self._link.sendall(frame((list(map(tuple, outputs)), tuple(self._engine.stats()))))
+                heartbeat_due = time.monotonic() + HEARTBEAT_SECONDS
 
-    def _receive(self, wait: float) -> list[Submit | Abort]:
-        if not select.select([self._link], [], [], wait)[0]:
-            return []
-        return self._frames.feed(_read(self._link))
+    def _wait_for_commands(self, stepped: bool) -> bool:
+        """Whether any has come, within a heartbeat at most."""
+        if self._engine.busy:
+            return self._readable(0)
+        if self._compiling:
+            return self._readable(_COMPILE_POLL_SECONDS)
+        if not (stepped and self._has_own_core):
+            return self._readable(HEARTBEAT_SECONDS)
+        # A core that sleeps is slow to wake, and wakes with cold caches. So stay up a while after work.
+        deadline = time.monotonic() + HEARTBEAT_SECONDS
+        while time.monotonic() < deadline:
+            if self._readable(0):
+                return True
+        return False
+
+    def _readable(self, wait: float) -> bool:
+        return bool(select.select([self._link], [], [], wait)[0])
 
     def _obey(self, command: Submit | Abort) -> None:
         if isinstance(command, Abort):

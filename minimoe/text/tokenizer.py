@@ -83,7 +83,6 @@ class Tokenizer:
             raise ValueError(f"{reserved[0]!r} cannot be set as a variable of the chat template")
         template_kwargs.setdefault("add_generation_prompt", not template_kwargs.get("continue_final_message"))
         turns, functions = fit_to_template(self.chat_template, messages, tools)
-        _check_unicode(json.dumps([turns, functions, template_kwargs], ensure_ascii=False, default=str))
         try:
             try:
                 return self._apply(turns, functions, template_kwargs)
@@ -91,6 +90,7 @@ class Tokenizer:
                 turns, functions = fit_to_template(self.chat_template, messages, tools, parse_arguments=False)
                 return self._apply(turns, functions, template_kwargs)
         except Exception as error:  # a template is a program, and may fail in any way
+            _check_unicode(json.dumps([turns, functions, template_kwargs], ensure_ascii=False, default=str))
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
 
     def _apply(self, messages: Sequence[Message], tools: Any, options: Mapping[str, Any]) -> list[int]:

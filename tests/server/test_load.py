@@ -66,10 +66,11 @@ def test_slow_preparation_holds_up_nobody_else(scripted, monkeypatch, slow):
     }[slow]
     original, entered, released = getattr(owner, name), threading.Event(), threading.Event()
 
-    def held(*args):
-        entered.set()
-        assert released.wait(60)
-        return original(*args)
+    def held(*args, **options):
+        if not entered.is_set():  # the other request tokenises too
+            entered.set()
+            assert released.wait(60)
+        return original(*args, **options)
 
     monkeypatch.setattr(owner, name, held)
     with ThreadPoolExecutor() as pool:

@@ -1,6 +1,6 @@
 """What the three routes' writers share."""
 
-import secrets
+import random
 import time
 from abc import ABC, abstractmethod
 
@@ -13,6 +13,7 @@ from minimoe.server.schemas import Object, Sampled
 from minimoe.server.writers.logprobs import prompt_logprobs
 
 _DONE = b"data: [DONE]\n\n"
+_ids = random.Random()  # an id must be unique but opens nothing, so it is not worth a system call
 
 
 class Writer(ABC):
@@ -107,4 +108,4 @@ class ChoicesWriter(Writer):
 
 
 def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+    return prefix + _ids.randbytes(12).hex()
