@@ -154,7 +154,7 @@ def test_serve_and_compile_get_their_flags(monkeypatch):
     (served, flags), compiled = calls
     assert served == ("a/b", EngineOptions(max_num_seqs=4, enable_prefix_caching=False))
     assert flags.items() >= {"host": "127.0.0.1", "port": 0, "api_key": "key"}.items()
-    assert compiled == ("a/b", "sm_89", 2)
+    assert compiled == ("a/b", "sm_89", 2, False)
 
 
 def test_help_imports_nothing_heavy():

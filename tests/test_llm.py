@@ -161,6 +161,12 @@ def test_reasoning_and_calls_come_apart_and_stop_strings_skip_the_reasoning(llm,
     ]
 
 
+def test_no_stop_string_spans_a_call(llm, folder, monkeypatch):
+    dictate(monkeypatch, folder, 'X<tool_call>{"name": "weather"}</tool_call>YXYZ</s>')
+    output = answer(llm, HELLO, replace(ROOMY, stop="XY"), tools=TOOLS)
+    assert (output.text, len(output.tool_calls), output.stop_reason) == ("XY", 1, "XY")
+
+
 def test_a_gpt_oss_reply_ends_at_its_call(tmp_path, monkeypatch):
     write_byte_level(write_talking_model(tmp_path), added=HarmonyFormat.TOKENS)
     thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"

@@ -17,7 +17,7 @@ from minimoe.cli.prompt_file import Entry, read_entries, read_text
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.ranks import follow_if_launched
-from minimoe.llm.prompts import Job
+from minimoe.llm.jobs import Job
 from minimoe.llm.results import RequestOutput
 from minimoe.llm.session import Session, show_notes
 

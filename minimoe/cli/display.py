@@ -4,7 +4,7 @@ import sys
 import time
 from contextlib import closing
 
-from minimoe.llm.prompts import Job
+from minimoe.llm.jobs import Job
 from minimoe.llm.session import Session
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
-from minimoe.llm.prompts import Job
+from minimoe.llm.jobs import Job
 from minimoe.llm.results import CompletionOutput, RequestOutput
 from minimoe.llm.session import Session
 from minimoe.text.messages import Message

@@ -6,45 +6,8 @@ from typing import Any
 from minimoe.engine.outputs import Constraint, FinishReason, Output, TokenLogprobs
 from minimoe.engine.params import SamplingParams
 from minimoe.llm.results import CompletionOutput, Logprob
-from minimoe.text.detokenizer import StopMatcher
-from minimoe.text.replies import Parser, Piece
+from minimoe.text.replies import Parser, Piece, ReplyReader
 from minimoe.text.tokenizer import Tokenizer
-
-
-class Reply:
-    """Sorts a choice's tokens into reasoning, answer and calls, and ends the answer at a stop string."""
-
-    def __init__(self, parser: Parser, params: SamplingParams) -> None:
-        self._parser = parser
-        self.stops = StopMatcher(params.stop or ())
-        self._unstoppable = params.min_tokens  # how many more tokens no stop string may cut
-        self.answer: list[str] = []
-        self.reasoning: list[str] = []
-        self.calls: list[dict[str, Any]] = []
-
-    def feed(self, token: int) -> bool:
-        """Take a token, and say whether it completed a stop string."""
-        self._unstoppable -= 1
-        self._sort(self._parser.feed(token))
-        return self.stops.matched is not None
-
-    def finish(self) -> None:
-        self._sort(self._parser.flush())
-        self.answer.append(self.stops.flush())
-
-    def _sort(self, pieces: list[Piece]) -> None:
-        for kind, text in pieces:
-            if self.stops.matched is not None:
-                return
-            if kind == "content":
-                self.answer.append(text if self._unstoppable >= 0 else self.stops.push(text))
-            elif kind == "reasoning":
-                self.reasoning.append(text)
-            elif kind == "call":
-                function = {"name": text, "arguments": ""}
-                self.calls.append({"id": f"call_{len(self.calls)}", "type": "function", "function": function})
-            else:
-                self.calls[-1]["function"]["arguments"] += text
 
 
 class Choice:
@@ -62,7 +25,9 @@ class Choice:
     ) -> None:
         self.request_id, self.index, self.params, self.constraint = request_id, index, params, constraint
         self._eos_ids, self._tokenizer = eos_ids, tokenizer
-        self._reply = Reply(parser, params) if parser else None
+        self._reader = ReplyReader(parser, params) if parser else None
+        self._texts: dict[str, list[str]] = {"content": [], "reasoning": []}
+        self._calls: list[dict[str, Any]] = []
         self.token_ids: list[int] = []
         self.ids_only = False  # until the last output, extending `token_ids` is all that `add` would do
         self.finish_reason: FinishReason | None = None
@@ -74,7 +39,7 @@ class Choice:
         self._error: str | None = None
 
     def add(self, output: Output) -> None:
-        self.ids_only = self._reply is None and self.params.logprobs is None
+        self.ids_only = self._reader is None and self.params.logprobs is None
         self.num_cached_tokens = self.num_cached_tokens or output.num_cached_tokens
         if output.prompt_logprobs is not None:
             self.prompt_logprobs = [entry and self._by_token(entry) for entry in output.prompt_logprobs]
@@ -85,15 +50,16 @@ class Choice:
                 spoken -= 1
             elif ids[-1] in (self.params.stop_token_ids or ()):
                 spoken, self._stop_reason = spoken - 1, ids[-1]
-        if reply := self._reply:
+        if reader := self._reader:
             for i in range(spoken):
-                if reply.feed(ids[i]):
+                self._gather(reader.feed(ids[i]))
+                if reader.stop_string is not None:
                     ids = ids[: i + 1]
                     break
             if finish_reason:
-                reply.finish()
-            if reply.stops.matched is not None:
-                finish_reason, self._stop_reason = "stop", reply.stops.matched
+                self._gather(reader.flush())
+            if reader.stop_string is not None:
+                finish_reason, self._stop_reason = "stop", reader.stop_string
         self.token_ids += ids
         if output.logprobs:
             self._logprobs += map(self._by_token, output.logprobs[: len(ids)])
@@ -101,12 +67,11 @@ class Choice:
 
     def take(self) -> CompletionOutput:
         """Everything since the last call."""
-        reply = self._reply
         output = CompletionOutput(
             index=self.index,
-            text="".join(reply.answer) if reply else "",
-            reasoning="".join(reply.reasoning) if reply else "",
-            tool_calls=reply.calls if reply and self.finish_reason else [],
+            text="".join(self._texts["content"]),
+            reasoning="".join(self._texts["reasoning"]),
+            tool_calls=self._calls if self.finish_reason else [],
             token_ids=self.token_ids,
             logprobs=None if self.params.logprobs is None else self._logprobs,
             finish_reason=self.finish_reason,
@@ -114,9 +79,20 @@ class Choice:
             error=self._error,
         )
         self.token_ids, self._logprobs = [], []
-        if reply:
-            reply.answer, reply.reasoning = [], []
+        self._texts = {"content": [], "reasoning": []}
         return output
+
+    def _gather(self, pieces: list[Piece]) -> None:
+        for kind, text in pieces:
+            if kind == "call":
+                function = {"name": text, "arguments": ""}
+                self._calls.append(
+                    {"id": f"call_{len(self._calls)}", "type": "function", "function": function}
+                )
+            elif kind == "arguments":
+                self._calls[-1]["function"]["arguments"] += text
+            else:
+                self._texts[kind].append(text)
 
     def _by_token(self, entry: TokenLogprobs) -> dict[int, Logprob]:
         found = {entry.token_id: Logprob(entry.logprob, entry.rank, self._spell(entry.token_id))}

@@ -10,7 +10,7 @@ from typing import Any
 
 from minimoe.engine.options import EngineOptions
 from minimoe.llm.choice import Choice
-from minimoe.llm.prompts import Job, JobFactory
+from minimoe.llm.jobs import Job, JobFactory
 from minimoe.llm.results import CompletionOutput, RequestOutput
 from minimoe.models.files import resolve
 from minimoe.text.defaults import sampling_defaults

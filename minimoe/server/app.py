@@ -92,7 +92,7 @@ class _Post:
         if isinstance(reply, bytes):
             return await Response(reply, media_type="application/json")(scope, receive, send)
         build = reply.job.build_grammar
-        grammar = await self._intake.check_grammar(build) if build else None
+        grammar = await self._intake.build_grammar(build) if build else None
         await deliver(self._dispatcher, reply, grammar, arrived, scope, receive, send)
 
 

@@ -4,8 +4,7 @@ from collections.abc import Collection
 
 from minimoe.engine.outputs import Output, TokenLogprobs
 from minimoe.server.jobs import Job
-from minimoe.text.detokenizer import StopMatcher
-from minimoe.text.replies import Piece
+from minimoe.text.replies import Piece, ReplyReader
 
 
 class Choice:
@@ -23,13 +22,13 @@ class Choice:
         self.generated = self.reasoning_tokens = self.cached_tokens = self.calls = 0
         self.last_time = arrived  # of its latest token
         self._job, self._end_ids = job, end_ids
-        self._parser = job.form.parser(self.prompt_ids, job.tools, params.skip_special_tokens)
-        self._stops = StopMatcher(params.stop) if params.stop else None
+        parser = job.form.parser(self.prompt_ids, job.tools, params.skip_special_tokens)
+        self._reader = ReplyReader(parser, params)
 
     def clear(self) -> None:
         self.pieces, self.token_ids, self.logprobs, self.prompt_logprobs = [], [], [], None
 
-    def take(self, output: Output) -> None:
+    def add(self, output: Output) -> None:
         if not self.generated:
             self.cached_tokens, self.prompt_logprobs = output.num_cached_tokens, output.prompt_logprobs
         for i, token in enumerate(output.token_ids):
@@ -39,33 +38,24 @@ class Choice:
                 self.logprobs.append(output.logprobs[i])
             ends = output.finish_reason == "stop" and token in self._end_ids
             if self._job.params.detokenize and not ends:
-                self._add(self._parser.feed(token))
-                self.reasoning_tokens += self._parser.reasoning
+                self._gather(self._reader.feed(token))
+                self.reasoning_tokens += self._reader.parser.reasoning
                 if self.finish_reason:
                     return
         if output.finish_reason:
-            self._add(self._parser.flush())
+            self._gather(self._reader.flush())
             if not self.finish_reason:
-                self._release_held_text()
                 self._finish(output.finish_reason)
 
-    def _add(self, pieces: list[Piece]) -> None:
-        for kind, text in pieces:
-            if kind != "content":
-                self._release_held_text()
-                if kind == "call" and self.calls and not self._job.parallel_calls:
+    def _gather(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if piece[0] == "call":
+                if self.calls and not self._job.parallel_calls:
                     return self._finish("stop")
-                self.calls += kind == "call"
-            elif self._stops and self.generated > self._job.params.min_tokens:
-                text = self._stops.push(text)
-            if text:
-                self.pieces.append((kind, text))
-            if self._stops and self._stops.matched is not None:
-                return self._finish("stop")
-
-    def _release_held_text(self) -> None:
-        if self._stops and (text := self._stops.flush()):
-            self.pieces.append(("content", text))
+                self.calls += 1
+            self.pieces.append(piece)
+        if self._reader.stop_string is not None:
+            self._finish("stop")
 
     def _finish(self, reason: str) -> None:
         self.finish_reason = "tool_calls" if reason == "stop" and self.calls else reason

@@ -123,7 +123,7 @@ class Dispatcher:
         metrics = self.metrics
         (metrics.between_tokens if choice.generated else metrics.first_token).observe(now - choice.last_time)
         choice.last_time = now
-        choice.take(output)
+        choice.add(output)
         if not generation.streams:
             generation.count_entries(output)
         generation.changed[choice] = None

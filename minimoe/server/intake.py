@@ -44,7 +44,7 @@ class Intake:
         finally:
             self._held_bytes -= len(data)
 
-    async def check_grammar(self, build: Callable[[], str]) -> str:
+    async def build_grammar(self, build: Callable[[], str]) -> str:
         return await _run(self._grammars, build)
 
     async def _receive(self, receive: Receive, data: bytearray) -> None:

@@ -46,7 +46,7 @@ class StopMatcher:
         """The text that is now known to lie before any stop string."""
         if self.matched is not None:
             return ""
-        if not self._held and (not self._initials or self._initials.isdisjoint(text)):
+        if not self._held and self._initials.isdisjoint(text):
             return text
         text, self._held = self._held + text, ""
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]

@@ -32,7 +32,6 @@ class Tokenizer:
         self.backend = self._pretrained.backend_tokenizer  # a `tokenizers.Tokenizer`
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.eos_token_id: int | None = self._pretrained.eos_token_id
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
