@@ -161,7 +161,7 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "minimoe", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
     assert "generate" in done.stdout
-    assert not any(package in done.stderr for package in ("torch", "numpy", "transformers", "starlette"))
+    assert not any(package in done.stderr for package in ("torch", "numpy", "transformers", "fastapi"))
 
 
 def test_real_granite_answers_through_generate_py():

@@ -42,7 +42,7 @@ def test_imports_run_one_way():
         ("import minimoe.engine.loop, minimoe.engine.options", "torch"),
         (
             "from minimoe import LLM; import minimoe.engine.engine",
-            "transformers huggingface_hub starlette llguidance",
+            "transformers huggingface_hub fastapi llguidance",
         ),
     ],
 )

@@ -7,9 +7,9 @@ from functools import partial
 from importlib.resources import files
 from typing import Any
 
+from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -46,11 +46,11 @@ _PAGE_POLICY = (
 
 def create_app(
     model: ServedModel, engine: EngineLink, api_key: str | None = None, allowed_origins: Sequence[str] = ()
-) -> Starlette:
+) -> FastAPI:
     dispatcher, intake = Dispatcher(engine, model.limits), Intake()
 
     @asynccontextmanager
-    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         await dispatcher.connect()
         yield
 
@@ -60,7 +60,9 @@ def create_app(
     ]
     routes += _get_routes(model, dispatcher)
     routes.append(openapi.route(routes, {path: schema for path, _, schema, _ in _POST_ROUTES}))
-    app = Starlette(routes=routes, lifespan=lifespan)
+    app = FastAPI(lifespan=lifespan, openapi_url=None)  # its own pages load scripts from another site
+    for route in routes:
+        app.add_route(route.path, route.endpoint, sorted(route.methods or ()), route.name)
     app.state.dispatcher = dispatcher
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)

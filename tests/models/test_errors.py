@@ -87,7 +87,7 @@ def test_config(tmp_path, family, changes, words):
 )
 def test_commands_blame_the_config_before_the_tokenizer(folder, capfd, command, key, value):
     if "serve" in command:
-        pytest.importorskip("starlette")
+        pytest.importorskip("fastapi")
     edit_config(folder, **{key: value})
     assert main([*command, "--model", str(folder)]) == 1
     [line] = capfd.readouterr().err.splitlines()
