@@ -83,6 +83,7 @@ class Server(uvicorn.Server):
     def __init__(self, app: Starlette, shutdown_timeout: float) -> None:
         config = uvicorn.Config(
             app,
+            loop="asyncio",  # uvloop accepts one connection a turn, and under load a turn is a whole step
             ws="none",
             lifespan="on",
             log_level="warning",

@@ -36,39 +36,25 @@ class Worker:
         self._compiling: list[tuple[Submit, Future[list[GrammarConstraint]]]] = []
         self._awaiting_grammar: set[int] = set()  # request ids, less the aborted ones
         self._refused: list[Output] = []
-        self._has_own_core = engine.device.type == "cuda" and (os.cpu_count() or 1) > 2
 
     def run(self) -> None:
-        stepped, heartbeat_due = False, 0.0
+        heartbeat_due = 0.0
         while True:
-            if self._wait_for_commands(stepped):
+            if self._wait_for_commands():
                 for message in self._frames.feed(_read(self._link)):
                     self._obey(unpack(message))
             if self._compiling:
                 self._add_compiled()
             outputs, self._refused = self._refused, []
-            if stepped := self._engine.busy:
+            if self._engine.busy:
                 outputs += self._engine.step()
             if outputs or not self._engine.busy or time.monotonic() > heartbeat_due:
                 self._link.sendall(frame((list(map(tuple, outputs)), tuple(self._engine.stats()))))
                 heartbeat_due = time.monotonic() + HEARTBEAT_SECONDS
 
-    def _wait_for_commands(self, stepped: bool) -> bool:
+    def _wait_for_commands(self) -> bool:
         """Whether any has come, within a heartbeat at most."""
-        if self._engine.busy:
-            return self._readable(0)
-        if self._compiling:
-            return self._readable(_COMPILE_POLL_SECONDS)
-        if not (stepped and self._has_own_core):
-            return self._readable(HEARTBEAT_SECONDS)
-        # A core that sleeps is slow to wake, and wakes with cold caches. So stay up a while after work.
-        deadline = time.monotonic() + HEARTBEAT_SECONDS
-        while time.monotonic() < deadline:
-            if self._readable(0):
-                return True
-        return False
-
-    def _readable(self, wait: float) -> bool:
+        wait = 0 if self._engine.busy else _COMPILE_POLL_SECONDS if self._compiling else HEARTBEAT_SECONDS
         return bool(select.select([self._link], [], [], wait)[0])
 
     def _obey(self, command: Submit | Abort) -> None:

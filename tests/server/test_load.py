@@ -1,5 +1,7 @@
 """Clients that leave, lag or ask for too much cost the others nothing."""
 
+import asyncio
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
@@ -11,6 +13,24 @@ from minimoe.server import bounds, jobs
 from tests.server.scripted import BODIES, CONTEXT, events, open_request, wait_for
 
 COMPLETIONS, CHAT, _ = BODIES
+
+
+def test_a_burst_of_clients_is_accepted_together(scripted):
+    server = scripted(shutdown_timeout=0)
+    address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+
+    async def turns_until_all_are_accepted():
+        clients, turns = [socket.create_connection(address) for _ in range(100)], 0
+        while len(server.server.server_state.connections) < len(clients) and turns < 1000:
+            await asyncio.sleep(0)
+            turns += 1
+        for client in clients:
+            client.close()
+        return turns
+
+    assert (
+        asyncio.run_coroutine_threadsafe(turns_until_all_are_accepted(), server.engine.loop).result(60) < 10
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
