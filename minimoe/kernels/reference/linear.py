@@ -136,4 +136,4 @@ def linear(
         y = _activate(_group_product(rows, weight, 0), weight.activation)
     else:
         y = _product(x, weight, bias)
-    return y.to(out_dtype or x.dtype)
+    return y.to(out_dtype or x.dtype).contiguous()

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_FEW_ROWS = 3  # up to here BLAS is faster with the tokens on the left, and from here with the weights
 _WIDENED = 1 << 17  # weights that each thread widens to float32 at a time, so that they stay in its cache
 _BLOCKED = 1 << 18  # smaller matrices gain too little from oneDNN's layout to pay for its padding
 _onednn_switch = threading.Lock()
@@ -57,19 +56,14 @@ def _with_onednn(x: Tensor, weight: Tensor) -> Tensor:
 
 def _widening(x: Tensor, weight: Tensor) -> Tensor:
     """A float32 product, on a few rows of the weight at a time. A fresh buffer would cost page faults."""
-    outputs, columns = weight.shape
+    rows, columns = x.shape
     step = max(1, _WIDENED * max(2, torch.get_num_threads()) // columns)
     if len(getattr(_scratch, "buffer", ())) < step * columns:
         with torch.inference_mode(False):
             _scratch.buffer = torch.empty(step * columns, dtype=torch.float32, device="cpu")
-    buffer, out = _scratch.buffer[: step * columns].view(step, columns), x.new_empty(outputs, len(x))
-    for part, to in zip(weight.split(step), out.split(step), strict=True):
-        wide = buffer[: len(part)].copy_(part)
-        if len(x) <= _FEW_ROWS:
-            to.copy_((x @ wide.T).T)
-        else:
-            torch.mm(wide, x.T, out=to)
-    return out.T.contiguous()
+    buffer = _scratch.buffer[: step * columns].view(step, columns)
+    x = functional.pad(x, (0, 0, 0, -rows % (4 if rows <= 4 else 8))).T  # BLAS is slow on a ragged edge
+    return torch.cat([buffer[: part.shape[0]].copy_(part) @ x for part in weight.split(step)]).T[:rows]
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
