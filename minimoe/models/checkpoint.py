@@ -9,12 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from minimoe.models.files import CheckpointError, read_json, resolve
+from minimoe.models.files import CheckpointError
 from minimoe.models.headers import Stored
 from minimoe.models.reader import Reader
 from minimoe.models.split import Dim, Span, held
-
-__all__ = ["Checkpoint", "CheckpointError", "Shapes", "read_json", "resolve"]
 
 Shapes = Mapping[str, tuple[Dim, ...]]  # tensor names, in order, with their shapes
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

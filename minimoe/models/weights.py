@@ -11,8 +11,9 @@ from torch import Tensor
 
 from minimoe import kernels
 from minimoe.kernels.types import PackedWeights, SwiGLU
-from minimoe.models.checkpoint import Checkpoint, CheckpointError, Shapes
+from minimoe.models.checkpoint import Checkpoint, Shapes
 from minimoe.models.config import Config
+from minimoe.models.files import CheckpointError
 from minimoe.models.parts import Linear
 from minimoe.models.split import Dim, Span, held
 
