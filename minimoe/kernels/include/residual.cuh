@@ -5,6 +5,37 @@
 
 namespace minimoe {
 
+// A loaded `Vector`, kept as whole words until its elements are used. The compiler splits a `Vector` of
+// 16-bit elements straight after a conditional load, and so waits for that load before it issues the next.
+template <class T, int N>
+struct Packed {
+  static constexpr int kWords = ceil_div(sizeof(T) * N, 4);
+  Vector<uint32_t, kWords> words;
+
+  __device__ void read(const T* from) {
+    if constexpr (sizeof(T) * N == 2) {
+      words[0] = *reinterpret_cast<const uint16_t*>(from);
+    } else {
+      words = load<kWords>(reinterpret_cast<const uint32_t*>(from));
+    }
+  }
+
+  __device__ float operator[](int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(words[i]);
+    } else {
+      return widen(T{}, words[i / 2], i % 2);
+    }
+  }
+
+ private:
+  __device__ static float widen(bf16, uint32_t pair, bool high) {
+    return __uint_as_float(high ? pair & 0xffff0000u : pair << 16);
+  }
+
+  __device__ static float widen(half, uint32_t pair, bool high) { return __ushort_as_half(high ? pair >> 16 : pair); }
+};
+
 // Thread t holds vectors t, t + Threads, ... of the row, each of `Lanes` elements, in float32.
 template <int Width, int Lanes, int Threads>
 struct BlockRow {
@@ -24,19 +55,20 @@ struct BlockRow {
   // A row in its stored type, so that its loads can be issued long before they are needed.
   template <class T>
   struct Loaded {
-    Vector<T, Lanes> parts[kParts] = {};
+    Packed<T, Lanes> parts[kParts] = {};
 
     __device__ void read(const T* row) {
-      each([&](int part, int column) { parts[part] = load<Lanes>(row + column); });
+      each([&](int part, int column) { parts[part].read(row + column); });
     }
   };
 
   template <class T>
   __device__ void add(const Loaded<T>& row, float factor) {
-    each([&](int part, int) {
 #pragma unroll
-      for (int i = 0; i < Lanes; ++i) parts[part][i] += factor * float(row.parts[part][i]);
-    });
+    for (int part = 0; part < kParts; ++part) {
+#pragma unroll
+      for (int i = 0; i < Lanes; ++i) parts[part][i] += factor * row.parts[part][i];
+    }
   }
 
   // Becomes `residual + scale * this`, rounded to T as the stored residual is.
@@ -44,9 +76,7 @@ struct BlockRow {
   __device__ void join(const Loaded<T>& residual, float scale) {
     each([&](int part, int) {
 #pragma unroll
-      for (int i = 0; i < Lanes; ++i) {
-        parts[part][i] = float(T(float(residual.parts[part][i]) + scale * parts[part][i]));
-      }
+      for (int i = 0; i < Lanes; ++i) parts[part][i] = float(T(residual.parts[part][i] + scale * parts[part][i]));
     });
   }
 
@@ -61,7 +91,7 @@ struct BlockRow {
     const float inverse = rsqrtf(block_sum(squares, scratch) * (1.0f / Width) + eps);
     each([&](int part, int) {
 #pragma unroll
-      for (int i = 0; i < Lanes; ++i) parts[part][i] *= inverse * float(weight.parts[part][i]);
+      for (int i = 0; i < Lanes; ++i) parts[part][i] *= inverse * weight.parts[part][i];
     });
   }
 
