@@ -37,6 +37,8 @@ class ForwardInputs(NamedTuple):
     sources: Any  # [tokens]: where in the buffer each token's id is
     picks: Any  # [tokens]: the sampled row that takes this token's hidden state
     locations: Any  # [groups * tokens, each group's aligned]
+    places: Any  # [room]: where in the flat page tables each new page goes
+    pages: Any  # [room]
     uploaded: Any  # [tokens]: the ids that the host sends
 
 
@@ -66,8 +68,6 @@ class Inputs:
 
     def send(self, step: Step, shape: Shape, sampled: int) -> None:
         """Enqueue the upload of a step, padded to `shape` and to `sampled` rows of logits."""
-        if step.pages:
-            self._send_pages(step)
         if step.admissions:
             self._admit(step)
         slots, counts, lengths = np.array((step.slots, step.counts, step.lengths), np.int32)
@@ -77,9 +77,12 @@ class Inputs:
         host = pinned.numpy()
         host[: before + layout.sources.start] = 0
         host[before + layout.sources.start :] = -1
+        forward = ForwardInputs(*[host[before:][part] for part in layout])
+        if step.pages:
+            self._fill_pages(forward, step)
         if sampled:
             self._fill_sampling(host[:before], slots[: step.sampled], lengths[: step.sampled])
-        self._fill_forward(host[before:], layout, step, slots, counts, lengths)
+        self._fill_forward(forward, self._anchor + layout.uploaded.start, step, slots, counts, lengths)
         self.buffer[self._anchor - before : self._anchor + after].copy_(pinned, non_blocking=True)
 
     def forward(self, shape: Shape) -> ForwardInputs:
@@ -95,14 +98,17 @@ class Inputs:
         seeds = lines[6:].view(-1).view(torch.int64)[:sampled]
         return SamplingInputs(temperature, top_k, top_p, min_p, seeds, positions, slots)
 
-    def _send_pages(self, step: Step) -> None:
+    def _fill_pages(self, to: ForwardInputs, step: Step) -> None:
         group, slot, first, count = np.array(step.page_runs).T
         run_starts = (group * self._slots + slot) * self._host_tables.shape[2] + first
         entries = np.empty((2, len(step.pages)), np.int32)  # places in the flat table, and pages
         entries[0] = (run_starts - count.cumsum() + count).repeat(count) + np.arange(len(step.pages))
         entries[1] = step.pages
         self._host_tables.reshape(-1)[entries[0]] = entries[1]
-        kernels.scatter_rows(self.page_tables.view(-1), *upload(entries, self._device).unbind())
+        if (new := len(step.pages)) <= len(to.pages):
+            to.places[:new], to.pages[:new] = entries
+        else:  # a long prefix hit brings more pages than tokens
+            kernels.scatter_rows(self.page_tables.view(-1), *upload(entries, self._device).unbind())
 
     def _admit(self, step: Step) -> None:
         floats = self._settings.view(np.float32)
@@ -118,15 +124,9 @@ class Inputs:
         lines[6:].reshape(-1).view(np.int64)[:rows] = self._seeds.take(slots)
 
     def _fill_forward(
-        self,
-        section: NDArray,
-        layout: ForwardInputs,
-        step: Step,
-        slots: NDArray,
-        counts: NDArray,
-        lengths: NDArray,
+        self, to: ForwardInputs, first: int, step: Step, slots: NDArray, counts: NDArray, lengths: NDArray
     ) -> None:
-        to = ForwardInputs(*[section[part] for part in layout])
+        """`first` is where in the buffer the uploaded ids start."""
         ends = counts.cumsum()
         rows, tokens = len(slots), int(ends[-1])
         to.live[0] = tokens
@@ -140,7 +140,6 @@ class Inputs:
         decoding = tokens - len(step.tokens)
         to.sources[:decoding] = slots[:decoding]
         if step.tokens:
-            first = self._anchor + layout.uploaded.start
             to.sources[decoding:tokens] = self._counting[first : first + len(step.tokens)]
             to.uploaded[: len(step.tokens)] = np.frombuffer(step.tokens, np.int32)
 
@@ -149,7 +148,8 @@ class Inputs:
 def _layout(tokens: int, slots: int, groups: int) -> ForwardInputs:
     """Each forward input's slice of the buffer, counted from the anchor."""
     rows, parts, start = min(tokens, slots), [], 0
-    for size in (1, rows + 1, rows, rows, tokens, tokens, tokens, groups * _align(tokens), tokens):
+    locations, room = groups * _align(tokens), groups * (rows + tokens // PAGE_SIZE)
+    for size in (1, rows + 1, rows, rows, tokens, tokens, tokens, locations, room, room, tokens):
         parts.append(slice(start, start + size))
         start += _align(size)
     return ForwardInputs(*parts)

@@ -61,6 +61,7 @@ class Runner:
     def run_model(self, shape: Shape) -> Tensor:
         """Run the step that was last sent. Give the sampler its hidden states, and return all of them."""
         inputs = self.inputs.forward(shape)
+        kernels.scatter_rows(self.inputs.page_tables.view(-1), inputs.places, inputs.pages)
         batch = Batch(
             tokens=kernels.gather_rows(self.inputs.buffer, inputs.sources),
             positions=inputs.positions,
