@@ -10,6 +10,7 @@ import argparse
 import json
 import re
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -48,12 +49,13 @@ def compile_kernels(cases: list[Case], arch: str) -> None:
 def measure(case: Case, contenders: list[str]) -> dict[str, float]:
     """Microseconds a call, for those of the contenders that the case has."""
     torch.cuda.empty_cache()
+    time.sleep(0.1)  # the driver wipes freed memory, which would take bandwidth from the first contender
     sets = [case.build(CUDA, turn) for turn in range(max(2, min(48, FRESH_BYTES // case.bytes)))]
     return {name: time_calls([calls[name] for calls in sets]) for name in contenders if name in sets[0]}
 
 
 def describe(case: Case, result: Result) -> str:
-    def time(name: str) -> str:
+    def shown(name: str) -> str:
         value = result.times.get(name)
         return "-" if value is None else f"{value:.{2 if value < 10 else 1}f}"
 
@@ -64,12 +66,12 @@ def describe(case: Case, result: Result) -> str:
     return LINE.format(
         case.operator,
         case.shape,
-        time("minimoe"),
+        shown("minimoe"),
         f"{case.bytes / ours / 1e6:.2f}",
         f"{case.flops / ours / 1e6:.1f}" if case.flops else "-",
         f"{result.limit / ours:.0%}",
-        time("torch"),
-        time("compile"),
+        shown("torch"),
+        shown("compile"),
         f"{result.speedup:.2f}" if len(result.times) > 1 else "-",
         case.peers or "-",
         verdict,
