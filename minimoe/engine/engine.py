@@ -66,7 +66,7 @@ class Engine:
         If this raises, Ctrl-C included, every request ends with an error in the next call.
         """
         self._check_open()
-        with self._on_device:
+        with self._on_device, torch.inference_mode():
             return self._loop.turn()
 
     @property

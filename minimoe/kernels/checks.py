@@ -38,7 +38,7 @@ def check(
     dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes,)
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} must be {' or '.join(map(str, dict.fromkeys(dtypes)))}, not {tensor.dtype}")
-    if tensor.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
+    if tensor.shape != shape and not _fits(tensor.shape, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have the shape [{wanted}], not {list(tensor.shape)}")
     if tensor.device != device:
@@ -51,6 +51,13 @@ def check(
         raise ValueError(f"{name} must be contiguous in its last dimension")
     if aligned and vector_bytes(tensor) < 16:
         raise ValueError(f"{name} must have rows that start and end on 16-byte boundaries")
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[int | None]) -> bool:
+    for size, wanted in zip(sizes, shape, strict=False):
+        if wanted is not None and size != wanted:
+            return False
+    return len(sizes) == len(shape)
 
 
 def vector_bytes(*tensors: Tensor | None) -> int:

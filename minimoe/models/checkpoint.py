@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +52,9 @@ class Checkpoint:
         if scratch and self._scratch_stream is not None:
             with torch.cuda.stream(self._scratch_stream):
                 return torch.empty(shape, dtype=dtype, device=self.device)
+        if self.device.type == "cpu" and (size := math.prod(shape) * dtype.itemsize):
+            memory = np.empty(size + 64, np.uint8)  # NumPy asks for huge pages, which products read faster
+            return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(shape)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def read(self, name: str, shape: tuple[Dim, ...], dtype: torch.dtype, *, scratch: bool = False) -> Tensor:

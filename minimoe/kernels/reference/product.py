@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_WIDENED = 1 << 17  # weights that each thread widens to float32 at a time, so that they stay in its cache
+_WIDENED = 1 << 18  # weights that each thread widens to float32 at a time, so that they stay in its cache
 _BLOCKED = 1 << 18  # smaller matrices gain too little from oneDNN's layout to pay for its padding
 _onednn_switch = threading.Lock()
 _scratch = threading.local()
@@ -62,8 +62,13 @@ def _widening(x: Tensor, weight: Tensor) -> Tensor:
         with torch.inference_mode(False):
             _scratch.buffer = torch.empty(step * columns, dtype=torch.float32, device="cpu")
     buffer = _scratch.buffer[: step * columns].view(step, columns)
-    x = functional.pad(x, (0, 0, 0, -rows % (4 if rows <= 4 else 8))).T  # BLAS is slow on a ragged edge
-    return torch.cat([buffer[: part.shape[0]].copy_(part) @ x for part in weight.split(step)]).T[:rows]
+    if padding := -rows % 4:  # BLAS is slow on a ragged edge
+        x = functional.pad(x, (0, 0, 0, padding))
+    x, out = x.T, x.new_empty(weight.shape[0], rows + padding)
+    for first in range(0, weight.shape[0], step):
+        part = weight[first : first + step]
+        torch.mm(buffer[: part.shape[0]].copy_(part), x, out=out[first : first + step])
+    return out.T[:rows]
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -72,10 +77,11 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     A CPU multiplies bf16 operands as they are where that is faster, and then the sums come rounded to bf16.
     """
     if x.is_cpu and x.dtype == weight.dtype == torch.bfloat16:
-        if len(x) > (0 if weight.is_mkldnn else 1) and _has_bf16_instructions():
-            return _with_onednn(x, weight)
-        if len(x) == 1:  # reading the weights bounds it, so even emulated bf16 beats widening them
-            return _without_onednn(x, weight)
+        rows = x.shape[0]
+        if _has_bf16_instructions() and rows:
+            return _with_onednn(x, weight) if rows > 1 or weight.is_mkldnn else _without_onednn(x, weight)
+        if 0 < rows <= 2:  # reading the weights bounds it, so even emulated bf16 beats widening them
+            return functional.linear(x, weight)
     x, weight = x.float(), weight.to_dense()
     if not x.is_cpu or weight.dtype == torch.float32 or weight.numel() <= _WIDENED:
         return x @ weight.float().T

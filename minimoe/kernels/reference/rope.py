@@ -21,9 +21,9 @@ def _norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 def _store(pages: Tensor, locations: Tensor, entries: Tensor) -> None:
     """Write to `pages` [pages, PAGE_SIZE, ...], skipping negative locations."""
-    kept = locations >= 0
-    locations = locations[kept]
-    pages[locations // PAGE_SIZE, locations % PAGE_SIZE] = entries[kept].to(pages.dtype)
+    if not (kept := locations >= 0).all():
+        locations, entries = locations[kept], entries[kept]
+    pages[locations // PAGE_SIZE, locations % PAGE_SIZE] = entries.to(pages.dtype)
 
 
 def rope_and_store(
