@@ -64,10 +64,13 @@ def permute(x: Tensor, experts: Tensor, num_experts: int, *, first: int = 0) -> 
     size = vector_bytes(x)
     words = x.shape[1] * x.element_size() // size
     views = (struct.pack("Qq", t.data_ptr(), t.stride(0) * t.element_size() // size) for t in (x, out))
-    piece = max(1, min(words, _SPREAD_WORDS))
+    piece, card = max(1, min(words, _SPREAD_WORDS)), jit.target(x.device)
+    room = card.shared_bytes * 9 // 20  # for each of a processor's two blocks
+    warps = min(32, room // (piece * size), len(x) // (2 * card.processors) + 1)
     kernel = jit.Kernel("permute.cu", f"spread_rows<{WORDS[size]}, {piece}>")
-    arguments = (next(views), order.rows, experts.shape[1], words, next(views))
-    jit.launch(kernel, x.device, (len(x), -(-words // piece)), 32, *arguments)
+    grid = (-(-len(x) // warps), -(-words // piece))
+    arguments = (next(views), order.rows, len(x), experts.shape[1], words, next(views))
+    jit.launch(kernel, x.device, grid, 32 * warps, *arguments, shared=warps * piece * size)
     return out, order
 
 

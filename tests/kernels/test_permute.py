@@ -41,7 +41,7 @@ def test_order_by_example(device):
 
 
 @pytest.mark.parametrize(("width", "dtype"), [sanitized(2880, torch.bfloat16), (1001, F32)], ids=str)
-@pytest.mark.parametrize("tokens", [1, 301])
+@pytest.mark.parametrize("tokens", [1, 301, 5003])
 def test_permute(device, tokens, width, dtype):
     x = strided(randn(tokens, width, device=device, dtype=dtype))
     experts = choose_experts(tokens, 160, 4, device, skewed=True)

@@ -14,11 +14,12 @@ struct RowOrder {
 };
 
 // A stable counting sort of chunk `chunk` of the `count` choices, `k` a token, over experts `first` to
-// `first + Experts`. With several chunks, `histograms` holds each one's counts. Chunk 0 writes the offsets.
+// `first + Experts`. With several chunks, `histograms` holds each one's counts, and is the only input of the
+// kernel before that this waits for. Chunk 0 writes the offsets.
 template <int Experts, int Threads>
 __device__ void order_chunk(const int* experts, int count, int k, int first, int chunk, const int* histograms,
                             RowOrder order) {
-  constexpr int kRounds = kOrderChunk / Threads, kEach = ceil_div(Experts, Threads);
+  constexpr int kRounds = kOrderChunk / Threads, kEach = ceil_div(Experts, Threads), kBatch = 12;
   using Scan = cub::BlockScan<int, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan;
   __shared__ uint16_t before[kOrderChunk / 32][Experts];  // the expert's choices in earlier runs of 32
@@ -35,18 +36,6 @@ __device__ void order_chunk(const int* experts, int count, int k, int first, int
   for (int e = threadIdx.x; e < Experts; e += Threads) elsewhere[0][e] = elsewhere[1][e] = 0;
   __syncthreads();
 
-  if (histograms) {
-    constexpr int kTeams = Threads >= Experts ? Threads / Experts : 1;
-    for (int i = threadIdx.x; i < kTeams * Experts; i += Threads) {
-      int all = 0, earlier = 0;
-#pragma unroll 8
-      for (int other = i / Experts; other * kOrderChunk < count; other += kTeams) {
-        const int found = histograms[other * Experts + i % Experts];
-        all += found, earlier += other < chunk ? found : 0;
-      }
-      atomicAdd(&elsewhere[0][i % Experts], all), atomicAdd(&elsewhere[1][i % Experts], earlier);
-    }
-  }
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int run = (round * Threads + threadIdx.x) / 32;
@@ -68,7 +57,26 @@ __device__ void order_chunk(const int* experts, int count, int k, int first, int
       const int found = before[run][e];
       before[run][e] = totals[i], totals[i] += found;
     }
-    if (histograms) totals[i] = elsewhere[0][e];
+  }
+  if (histograms) {
+    constexpr int kTeams = Threads >= Experts ? Threads / Experts : 1;
+    wait_for_inputs();
+    for (int i = threadIdx.x; i < kTeams * Experts; i += Threads) {
+      int all = 0, earlier = 0;
+      for (int batch = i / Experts; batch * kOrderChunk < count; batch += kBatch * kTeams) {
+        int found[kBatch];
+#pragma unroll
+        for (int j = 0, other = batch; j < kBatch; ++j, other += kTeams) {
+          found[j] = other * kOrderChunk < count ? histograms[other * Experts + i % Experts] : 0;
+        }
+#pragma unroll
+        for (int j = 0; j < kBatch; ++j) all += found[j], earlier += batch + j * kTeams < chunk ? found[j] : 0;
+      }
+      atomicAdd(&elsewhere[0][i % Experts], all), atomicAdd(&elsewhere[1][i % Experts], earlier);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0, e = threadIdx.x * kEach; i < kEach && e < Experts; ++i, ++e) totals[i] = elsewhere[0][e];
   }
   Scan(scan).ExclusiveSum(totals, offsets, rows);
 #pragma unroll
