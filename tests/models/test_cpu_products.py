@@ -9,11 +9,11 @@ from minimoe.kernels.reference import product
 
 @pytest.mark.parametrize("instructions", [True, False], ids=["as-detected", "no-bf16-instructions"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_routes_agree(monkeypatch, instructions, dtype):
+@pytest.mark.parametrize("counts", [[1, 0, 2, 3, 5, 17, 261], [0, 1, 1, 0, 1]], ids=["mixed", "one-each"])
+def test_routes_agree(monkeypatch, instructions, dtype, counts):
     if not instructions:
         monkeypatch.setattr(product, "_has_bf16_instructions", lambda: False)
     torch.manual_seed(0)
-    counts = [1, 0, 2, 3, 5, 17, 261]
     weight = (torch.randn(len(counts), 1032, 1048) / 32).bfloat16()
     x = torch.randn(sum(counts), 1056).to(dtype)[:, :1048]
     offsets = torch.tensor([0, *counts]).cumsum(0).int()

@@ -8,16 +8,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from minimoe.kernels.reference.product import product, to_blocked
+from minimoe.kernels.reference.product import product, row_products, to_blocked
 from minimoe.kernels.types import PackedWeights, SwiGLU
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # an MXFP4 code's magnitude; bit 3 is its sign
+_SILU = SwiGLU()
 _ACTIVATED = 256  # rows gathered for one pass of the activation: few calls, and still in the CPU's cache
 
 
 @dataclass(frozen=True)
-class _Blocked(PackedWeights):
-    """Plain matrices in the layout of a CPU's bf16 instructions. `data` is empty."""
+class _Plain(PackedWeights):
+    """Plain matrices one by one, in the layout that suits the CPU. `data` is empty."""
 
     matrices: tuple[Tensor, ...] = ()
 
@@ -37,14 +38,12 @@ def pack_weights(
 ) -> PackedWeights:
     """Wrap a stack of matrices, whose type gives the format. Only a CPU with bf16 instructions copies any."""
     groups, rows, columns = weight.shape
-    if matrices := to_blocked(weight):
-        empty = weight.new_empty(0)
-        return _Blocked("plain", (groups, rows, columns), activation, empty, bias=bias, matrices=matrices)
-    kind: Literal["plain", "mxfp4", "fp8"] = "plain"
+    if scales is None:
+        empty, matrices = weight.new_empty(0), to_blocked(weight) or weight.unbind()
+        return _Plain("plain", (groups, rows, columns), activation, empty, bias=bias, matrices=matrices)
+    kind: Literal["mxfp4", "fp8"] = "fp8"
     if weight.dtype == torch.uint8:
         kind, columns = "mxfp4", 2 * columns
-    elif weight.dtype == torch.float8_e4m3fn:
-        kind = "fp8"
     shape = (groups, rows, columns)
     return PackedWeights(kind, shape, activation, weight, scales, bias, block, 1.0, fp8_activations)
 
@@ -59,7 +58,7 @@ def _code_pairs(device: torch.device) -> Tensor:
 
 def _matrix(weights: PackedWeights, group: int) -> Tensor:
     """One group's matrix: as stored if it is plain, else decoded to float32."""
-    if isinstance(weights, _Blocked):
+    if isinstance(weights, _Plain):
         return weights.matrices[group]
     data = weights.data[group]
     if weights.scales is None:
@@ -81,7 +80,7 @@ def _activate(y: Tensor, activation: SwiGLU | None) -> Tensor:
     if activation is None:
         return y
     gate, up = y.float().chunk(2, -1)
-    if activation == SwiGLU():
+    if activation == _SILU:
         return torch.nn.functional.silu(gate) * up
     gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.shift)
@@ -111,14 +110,20 @@ def grouped_linear(
     bounds = [0, count] if offsets is None else offsets.tolist()
     out = x.new_empty(count, weights.shape[1] // (2 if weights.activation else 1))
     x = _rounded(x) if weights.rounds_tokens(count) else x
-    rows = x if source is None else x.index_select(0, source[: bounds[-1]])
-    done, products = bounds[0], []
-    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
-        if start < end:
-            products.append(_group_product(rows[start:end], weights, group))
-            if end - done >= _ACTIVATED or end == bounds[-1]:
-                out[done:end] = _activate(torch.cat(products), weights.activation)
-                done, products = end, []
+    used = [
+        (group, start, end) for group, (start, end) in enumerate(itertools.pairwise(bounds)) if start < end
+    ]
+    done, last, products = bounds[0], bounds[-1], []
+    rows = x[done:last] if source is None else x.index_select(0, source[done:last])
+    if isinstance(weights, _Plain) and weights.bias is None and 0 < len(used) == last - done:
+        matrices = [weights.matrices[group] for group, _, _ in used]
+        out[done:last] = _activate(row_products(rows, matrices), weights.activation)
+        return out
+    for (group, _, end), own in zip(used, rows.split_with_sizes([b - a for _, a, b in used]), strict=True):
+        products.append(_group_product(own, weights, group))
+        if end - done >= _ACTIVATED or end == last:
+            out[done:end] = _activate(torch.cat(products), weights.activation)
+            done, products = end, []
     return out
 
 

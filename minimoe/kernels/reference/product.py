@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -86,3 +87,10 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     if not x.is_cpu or weight.dtype == torch.float32 or weight.numel() <= _WIDENED:
         return x @ weight.float().T
     return _widening(x.detach(), weight.detach())
+
+
+def row_products(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """The `product` of each row and a matrix of its own, as a lone token needs. Here the calls count."""
+    if x.is_cpu and x.dtype == weights[0].dtype == torch.bfloat16 and not _has_bf16_instructions():
+        return torch.stack(list(map(torch.mv, weights, x.unbind())))
+    return torch.cat(list(map(product, x.split(1), weights)))

@@ -9,21 +9,24 @@ from minimoe.kernels.types import PAGE_SIZE
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     """Rotate value i with value i + D/2 of each head. `angles` holds the cosines, then the sines."""
-    cos, sin = angles[:, None].chunk(2, -1)
+    cos, sin = angles.unsqueeze(1).chunk(2, -1)
     low, high = x.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def _norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalise each head or the whole projection: the weight's length says which."""
-    return x if weight is None else rms_norm(x.reshape(-1, len(weight)), weight, eps).view(x.shape)
+    return rms_norm(x.reshape(-1, len(weight)), weight, eps).view(x.shape)
 
 
 def _store(pages: Tensor, locations: Tensor, entries: Tensor) -> None:
     """Write to `pages` [pages, PAGE_SIZE, ...], skipping negative locations."""
-    if not (kept := locations >= 0).all():
-        locations, entries = locations[kept], entries[kept]
-    pages[locations // PAGE_SIZE, locations % PAGE_SIZE] = entries.to(pages.dtype)
+    if locations.shape[0] == 1 and (location := int(locations)) >= 0:  # a lone token needs no masks
+        pages[divmod(location, PAGE_SIZE)] = entries[0]
+        return
+    kept = locations >= 0
+    locations = locations[kept]
+    pages[locations // PAGE_SIZE, locations % PAGE_SIZE] = entries[kept].to(pages.dtype)
 
 
 def rope_and_store(
@@ -42,13 +45,16 @@ def rope_and_store(
     """Normalise, clip and rotate; store keys and values; return the queries [tokens, heads, D]."""
     _, _, kv_heads, _, size = cache.shape
     heads = qkv.float().unflatten(1, (-1, size))
-    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    q, k = _norm(q, q_norm, eps), _norm(k, k_norm, eps)
+    counts = [heads.shape[1] - 2 * kv_heads, kv_heads]
+    qk, v = heads.split_with_sizes([sum(counts), kv_heads], 1)
+    if q_norm is not None and k_norm is not None:
+        q, k = qk.split_with_sizes(counts, 1)
+        qk = torch.cat([_norm(q, q_norm, eps), _norm(k, k_norm, eps)], 1)
     if clip is not None:
-        q, k, v = (x.clamp(-clip, clip) for x in (q, k, v))
-    angles = cos_sin[positions]
-    _store(cache.movedim(3, 1), locations, torch.stack([_rotate(k, angles), v], 1))
-    return _rotate(q, angles).to(qkv.dtype)
+        qk, v = qk.clamp(-clip, clip), v.clamp(-clip, clip)
+    q, k = _rotate(qk, cos_sin.index_select(0, positions)).split_with_sizes(counts, 1)
+    _store(cache.movedim(3, 1), locations, torch.stack([k, v], 1))
+    return q.to(qkv.dtype).contiguous()
 
 
 def rope_and_store_latent(

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,25 +39,27 @@ def route(logits: Tensor, gating: Gating, *, live: Tensor | None = None) -> tupl
     weights = scores.gather(1, experts)
     if gating.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    weights = weights * gating.scale
+    if gating.scale != 1:
+        weights = weights * gating.scale
     if gating.shared:
         shared = torch.arange(count, count + gating.shared, device=logits.device).expand(tokens, -1)
         experts = torch.cat([experts, shared], 1)
         weights = torch.cat([weights, weights.new_ones(shared.shape)], 1)
-    if live is not None:
-        padding = torch.arange(tokens, device=logits.device)[:, None] >= live
-        weights, experts = weights.masked_fill(padding, 0), experts.masked_fill(padding, -1)
+    if live is not None and (end := max(0, int(live))) < tokens:
+        weights[end:], experts[end:] = 0, -1
     return weights, experts.int()
 
 
 def order_rows(experts: Tensor, num_experts: int, *, first: int = 0) -> RowOrder:
     """Sort the choices by expert, skipping experts outside `[first, first + num_experts)`."""
-    local = experts.flatten() - first
-    skipped = (local < 0) | (local >= num_experts)
-    keys, choices = local.masked_fill(skipped, num_experts).sort(stable=True)
-    bounds = torch.arange(num_experts + 1, dtype=keys.dtype, device=keys.device)
-    rows = choices.argsort().masked_fill(skipped, -1).view(experts.shape)
-    return RowOrder(torch.searchsorted(keys, bounds).int(), (choices // experts.shape[1]).int(), rows.int())
+    chosen = experts.cpu().numpy().ravel()  # NumPy's calls cost a fraction of torch's
+    held = (first <= chosen) & (chosen < first + num_experts)
+    keys = np.where(held, chosen - first, num_experts)
+    choices = keys.argsort(kind="stable")
+    offsets = keys[choices].searchsorted(np.arange(num_experts + 1))
+    rows = np.where(held, choices.argsort(), -1).reshape(experts.shape)
+    parts = offsets, choices // experts.shape[1], rows
+    return RowOrder(*(torch.as_tensor(part.astype(np.int32), device=experts.device) for part in parts))
 
 
 def permute(x: Tensor, experts: Tensor, num_experts: int, *, first: int = 0) -> tuple[Tensor, RowOrder]:
@@ -66,15 +69,14 @@ def permute(x: Tensor, experts: Tensor, num_experts: int, *, first: int = 0) -> 
 
 
 def _weighted_sum(rows: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    total = rows.new_empty((len(index), rows.shape[1]), dtype=torch.float32)
-    for start in range(0, len(index), _SUMMED):
-        tokens = slice(start, start + _SUMMED)
-        terms = rows.index_select(0, index[tokens].flatten().clamp(min=0)).float()
-        terms = terms.view(*index[tokens].shape, rows.shape[1]).mul_(weights[tokens, :, None])
-        if (skipped := index[tokens] < 0).any():
-            terms[skipped] = 0
-        torch.sum(terms, 1, out=total[tokens])
-    return total
+    if index.shape[0] > _SUMMED:
+        runs = zip(index.split(_SUMMED), weights.split(_SUMMED), strict=True)
+        return torch.cat([_weighted_sum(rows, *run) for run in runs])
+    skips = index.numel() > 0 and int(index.min()) < 0
+    terms = torch.embedding(rows, index.clamp(min=0) if skips else index).float().mul_(weights.unsqueeze(2))
+    if skips:
+        terms[index < 0] = 0
+    return terms.sum(1)
 
 
 def unpermute(rows: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -110,7 +112,7 @@ def add_norm_route(
 ) -> tuple[Tensor, Tensor, Tensor, RowOrder]:
     """`add_rms_norm`, float32 router logits of the rounded result, `route` and `order_rows`."""
     y, residual = add_rms_norm(x, residual, weight, eps, scale=scale)
-    logits = y.float() @ router.weight.float().T
+    logits = torch.nn.functional.linear(y.float(), router.weight.float())
     if router.bias is not None:
         logits += router.bias
     weights, experts = route(logits, router.gating, live=live)
