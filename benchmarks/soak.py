@@ -110,6 +110,17 @@ async def run_clients(url: str, load: Load, numbers: Iterator[int], words: list[
     return outcomes
 
 
+def gpu_mib(pid: int) -> int:
+    """What a process holds on the GPU. Where a container hides process ids, what all of them hold."""
+
+    def ask(query: str) -> list[str]:
+        command = ["nvidia-smi", f"--query-{query}", "--format=csv,noheader,nounits"]
+        return subprocess.check_output(command, text=True).splitlines()
+
+    own = [line.split(",")[1] for line in ask("compute-apps=pid,used_memory") if line.startswith(f"{pid},")]
+    return sum(map(int, own or ask("gpu=memory.used")))
+
+
 def settle(server: ServerProcess, load: Load) -> dict[str, float]:
     """The server's state once it is idle, or has had ample time to be."""
     held = ("sequences_running", "sequences_waiting", "cache_pages_used")
@@ -121,8 +132,7 @@ def settle(server: ServerProcess, load: Load) -> dict[str, float]:
     state["http_mib"] = http.memory_info().rss >> 20
     state["engine_mib"] = http.children()[0].memory_info().rss >> 20
     if load.device == "cuda":
-        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-        state["gpu_mib"] = sum(map(int, subprocess.check_output(query).split()))
+        state["gpu_mib"] = gpu_mib(http.children()[0].pid)
     return state
 
 
