@@ -26,7 +26,5 @@ class Batch:
     slots: Tensor  # [rows]: the row's line of the page tables
     prefill: bool  # False promises that no row has more than one token
     page_tables: Sequence[Tensor]  # for each page group, [slots, pages]
-    locations: Sequence[
-        Tensor
-    ]  # for each page group, [tokens]: page * PAGE_SIZE + offset; negative for padding
+    locations: Sequence[Tensor]  # for each page group, [tokens]: page * PAGE_SIZE + offset, or -1
     layer_groups: Sequence[int]  # each layer's page group; a group's layers have one CacheSpec

@@ -212,10 +212,8 @@ class Builder:
         """A wide MLP is the sum of narrow ones, each with a slice of its inner width."""
         count, inner = held(own), down.values.shape[2]
         wide_gate_up, wide_down = self._mlp(name, own * inner)
-        if (wide_down.scales is None, wide_gate_up.scales is None) != (
-            down.scales is None,
-            gate_up.scales is None,
-        ):
+        pairs = (wide_gate_up, gate_up), (wide_down, down)
+        if any((wide.scales is None) != (stack.scales is None) for wide, stack in pairs):
             raise CheckpointError(f"{name} and the routed experts must both be FP8, or neither")
         if down.scales is not None and own.whole > 1 and inner % FP8_BLOCK:
             raise CheckpointError(f"{name} cannot be cut into experts of {inner}: FP8 blocks would be split")

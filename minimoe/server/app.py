@@ -61,8 +61,7 @@ def create_app(
     routes += _get_routes(model, dispatcher)
     routes.append(openapi.route(routes, {path: schema for path, _, schema, _ in _POST_ROUTES}))
     app = FastAPI(lifespan=lifespan, openapi_url=None)  # its own pages load scripts from another site
-    for route in routes:
-        app.add_route(route.path, route.endpoint, sorted(route.methods or ()), route.name)
+    app.routes.extend(routes)
     app.state.dispatcher = dispatcher
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)

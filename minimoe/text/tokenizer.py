@@ -94,9 +94,8 @@ class Tokenizer:
 
     def _apply(self, messages: Sequence[Message], tools: Any, options: Mapping[str, Any]) -> list[int]:
         apply = partial(self._pretrained.apply_chat_template, messages, tools, return_dict=False, **options)
-        if options.get("sanitize_control_tokens") or getattr(
-            self._pretrained, "sanitize_control_tokens", False
-        ):
+        sanitize = "sanitize_control_tokens"
+        if options.get(sanitize) or getattr(self._pretrained, sanitize, False):
             return apply(tokenizer_kwargs={"verbose": False})  # only its own tokenising can do that
         return self.encode(apply(tokenize=False), add_special_tokens=False)  # quicker: it finds no offsets
 
