@@ -30,42 +30,47 @@ __global__ __launch_bounds__(kOrderChunk) void order_rows(const int* experts, in
   order_chunk<Experts, kOrderChunk>(experts, count, k, first, blockIdx.x, histograms, order);
 }
 
-// A warp reads up to `Words` words of one token's row, and writes them to each of its `k` places. A block's warps
-// all read before any writes, since memory is faster the less often it turns between the two. The kernel follows
-// the sort, which is younger than x, so x is read while that still runs.
-//
-// The grid is (blocks of tokens, pieces of a row). Shared memory: `Words` words for each warp.
+// A block reads up to `Words` words of each of `run` tokens' rows, and then writes them to their `k` places: memory
+// is faster the less often it turns between the two. The kernel follows the sort, which is younger than x, so x is
+// read while that still runs. The grid is (runs, pieces of a row). Shared memory: `run * Words` words.
 template <class Word, int Words>
-__global__ __launch_bounds__(1024) void spread_rows(Rows<const Word> x, const int* rows, int tokens, int k, int width,
-                                                    Rows<Word> out) {
-  constexpr bool kBulk = kHopper && sizeof(Word) == 16;  // whole lines at a time make for faster writes
+__global__ __launch_bounds__(128) void spread_rows(Rows<const Word> x, const int* rows, int tokens, int run, int k,
+                                                   int width, Rows<Word> out) {
+  constexpr bool kBulk = kHopper && sizeof(Word) == 16;  // the copy engine moves whole rows
+  constexpr int kTeam = kBulk ? 1 : 32;                  // threads that write one row
   extern __shared__ __align__(128) uint4 staging[];
-  Word* staged = reinterpret_cast<Word*>(staging) + warp_id() * Words;
-  const int token = blockIdx.x * (blockDim.x / 32) + warp_id();
-  const int first = blockIdx.y * Words, words = token < tokens ? min(Words, width - first) : 0;
-  const Word* from = x[token] + first;
-  if constexpr (kBulk) {
-    for (int i = lane_id(); i < words; i += 32) copy_async(shared_address(staged + i), from + i);
-    commit_copies();
-    wait_for_copies<0>();
-    fence_async_reads();
-  } else {
-    for (int i = lane_id(); i < words; i += 32) staged[i] = from[i];
-  }
+  __shared__ Ring<1>::Barriers barriers;
+  Word* staged = reinterpret_cast<Word*>(staging);
+  const int first_token = blockIdx.x * run, count = min(run, tokens - first_token);
+  const int first = blockIdx.y * Words, words = min(Words, width - first);
+  const Ring<1> ring(barriers);
+  if (threadIdx.x == 0) barriers.init(128, 128);
   __syncthreads();
-  wait_for_inputs();
-  start_next_kernel();
-  if (token >= tokens) return;
 
-  for (int choice = kBulk ? lane_id() : 0; choice < k; choice += kBulk ? 32 : 1) {
-    const int row = rows[token * k + choice];
-    if (row < 0) continue;
+  for (int token = warp_id(); token < count; token += 4) {
+    const Word* from = x[first_token + token] + first;
     if constexpr (kBulk) {
-      store_bulk(out[row] + first, shared_address(staged), 16 * words);
+      ring.copy_by_warp(shared_address(staged + token * Words), reinterpret_cast<const uint8_t*>(from), 16 * words,
+                        l2_policy(false));
     } else {
-      for (int i = lane_id(); i < words; i += 32) out[row][first + i] = staged[i];
+      for (int i = lane_id(); i < words; i += 32) staged[token * Words + i] = from[i];
     }
   }
+  kBulk ? ring.publish() : __syncthreads();
+  wait_for_inputs();
+  start_next_kernel();
+
+  for (int choice = threadIdx.x / kTeam; choice < count * k; choice += 128 / kTeam) {
+    const int row = rows[first_token * k + choice];
+    const Word* from = staged + choice / k * Words;
+    if constexpr (kBulk) {
+      ring.wait();
+      if (row >= 0) store_bulk(out[row] + first, shared_address(from), 16 * words);
+    } else if (row >= 0) {
+      for (int i = lane_id(); i < words; i += 32) out[row][first + i] = from[i];
+    }
+  }
+  if constexpr (kBulk) ring.wait();  // even with no choices, the block must outlast its loads
 }
 
 }  // namespace minimoe

@@ -13,7 +13,8 @@ from minimoe.kernels.norm import add_rms_norm, check_norm
 from minimoe.kernels.types import Gating, Router, RowOrder
 
 _MAX_EXPERTS, _MAX_K, _MAX_SHARED = 512, 16, 16
-_SPREAD_WORDS = 512  # of a row, for one warp
+_SPREAD_WORDS = 512  # of a row, for one block
+_SPREAD_SHARE = 0.45  # of a processor's shared memory, for each of its two blocks
 _ORDER_CHUNK = 1024  # kOrderChunk
 _FUSED_BLOCKS = 512  # past this, reading the router's weights once for each token costs more than launches
 
@@ -65,12 +66,12 @@ def permute(x: Tensor, experts: Tensor, num_experts: int, *, first: int = 0) -> 
     words = x.shape[1] * x.element_size() // size
     views = (struct.pack("Qq", t.data_ptr(), t.stride(0) * t.element_size() // size) for t in (x, out))
     piece, card = max(1, min(words, _SPREAD_WORDS)), jit.target(x.device)
-    room = card.shared_bytes * 9 // 20  # for each of a processor's two blocks
-    warps = min(32, room // (piece * size), len(x) // (2 * card.processors) + 1)
+    room = int(_SPREAD_SHARE * card.shared_bytes)
+    run = min(room // (piece * size), len(x) // (2 * card.processors) + 1)
     kernel = jit.Kernel("permute.cu", f"spread_rows<{WORDS[size]}, {piece}>")
-    grid = (-(-len(x) // warps), -(-words // piece))
-    arguments = (next(views), order.rows, len(x), experts.shape[1], words, next(views))
-    jit.launch(kernel, x.device, grid, 32 * warps, *arguments, shared=warps * piece * size)
+    grid = (-(-len(x) // run), -(-words // piece))
+    arguments = (next(views), order.rows, len(x), run, experts.shape[1], words, next(views))
+    jit.launch(kernel, x.device, grid, 128, *arguments, shared=run * piece * size)
     return out, order
 
 
