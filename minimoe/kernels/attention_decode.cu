@@ -63,12 +63,11 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
       wait_for_copies<Stages - 1>();
       __syncwarp();
       const Page keys{ring + stage * kStageBytes}, values{keys.base + 2 * kPlane};
-      float scores[8] = {}, decay[2];
+      float scores[8] = {};
 #pragma unroll
       for (int i = 0; i < Dim / 16; ++i) warp_mma<kPageSize, false>(scores, q[i], keys, 16 * i);
       Softmax::mask(scores, (first_page + 4 * turn) * kPageSize, {work.position, work.position}, a.window);
-      softmax.weigh(scores, a.scale, decay);
-      Softmax::fade(sums, decay);
+      softmax.weigh(scores, a.scale, sums);
       warp_mma<Dim, true>(sums, as_operand(scores), values, 0);
       __syncwarp();
       request(turn + Stages, stage);

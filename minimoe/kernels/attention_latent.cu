@@ -69,7 +69,7 @@ __global__ __launch_bounds__(Queries == 1 ? 128 : 256, 1) void latent_attention(
       if constexpr (kByWarpgroup) fence_async_reads();
       __syncthreads();
       const Keys keys = stage_of(turn), values{keys.base + member * (kOwn / 64) * Keys::kPanelBytes};
-      float scores[kKeys / 2] = {}, decay[2];
+      float scores[kKeys / 2] = {};
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const Keys part{keys.base + panel * Keys::kPanelBytes};
@@ -93,8 +93,7 @@ __global__ __launch_bounds__(Queries == 1 ? 128 : 256, 1) void latent_attention(
         }
       }
       Softmax::mask(scores, work.first_page * kPageSize + turn * kKeys, {position, position}, a.window);
-      softmax.weigh(scores, a.scale, decay);
-      if (__any_sync(kAllLanes, decay[0] != 1.0f || decay[1] != 1.0f)) Softmax::fade(sums, decay);
+      softmax.weigh(scores, a.scale, sums);
       uint4 weights[kPages];
 #pragma unroll
       for (int i = 0; i < kPages; ++i) {

@@ -12,6 +12,7 @@ template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCou
 struct PrefillAttention {
   using Stages = Ring<StageCount>;
   static constexpr int kGroup = Heads / KvHeads, kPages = Keys / kPageSize, kTileBytes = Keys * Dim * 2;
+  static_assert(!kHopper || Keys != Dim, "ptxas 13.0 then puts the weights in the queries' registers");
 
   __device__ static Tile<Keys> keys(int stage) { return {aligned_shared() + 2 * stage * kTileBytes}; }
   __device__ static Tile<Keys> values(int stage) { return {keys(stage).base + kTileBytes}; }
@@ -79,7 +80,7 @@ struct PrefillAttention {
       const int end = __shfl_sync(kAllLanes, work.end_page, 0) * kPageSize;
 #pragma unroll 1
       for (int key = __shfl_sync(kAllLanes, work.first_page, 0) * kPageSize; key < end; key += Keys, ring.advance()) {
-        float scores[Keys / 2], decay[2];
+        float scores[Keys / 2];
         ring.wait();
         fence_async_reads();
         start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
@@ -87,8 +88,7 @@ struct PrefillAttention {
 
         const bool all_seen = key + Keys - 1 <= work.position && work.position + work.queries - key <= a.window;
         if (!all_seen) Softmax::mask(scores, key, {work.position + query_of(0), work.position + query_of(1)}, a.window);
-        softmax.weigh(scores, a.scale, decay);
-        Softmax::fade(sums, decay);
+        softmax.weigh<8>(scores, a.scale, sums);
 
         uint4 weights[kPages];
 #pragma unroll

@@ -42,29 +42,29 @@ struct Softmax {
     }
   }
 
-  // Turns scores into weights, and gives what the sums so far must be multiplied by.
-  template <int Count>
-  __device__ __forceinline__ void weigh(float (&scores)[Count], float scale, float (&decay)[2]) {
+  // Turns scores into weights, and rescales the sums so far if a maximum has grown. Up to `Slack` powers of two
+  // of growth are left in the weights instead, which spares nearly all rescaling.
+  template <int Slack = 0, int Count, int Sums>
+  __device__ __forceinline__ void weigh(float (&scores)[Count], float scale, float (&sums)[Sums]) {
     float peak[2] = {scores[0], scores[2]};
 #pragma unroll
     for (int i = 0; i < Count; ++i) peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], scores[i]);
+    if (__any_sync(kAllLanes, fmaxf(peak[0] * scale - largest[0], peak[1] * scale - largest[1]) > Slack)) {
+      float decay[2];
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float now = fmaxf(largest[row], warp_max<4>(peak[row]) * scale);
-      decay[row] = fast_exp2(largest[row] - now);
-      largest[row] = now, total[row] *= decay[row];
+      for (int row = 0; row < 2; ++row) {
+        const float now = fmaxf(largest[row], warp_max<4>(peak[row]) * scale);
+        decay[row] = fast_exp2(largest[row] - now);
+        largest[row] = now, total[row] *= decay[row];
+      }
+#pragma unroll
+      for (int i = 0; i < Sums; ++i) sums[i] *= decay[i / 2 % 2];
     }
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       scores[i] = fast_exp2(scores[i] * scale - largest[i / 2 % 2]);
       total[i / 2 % 2] += scores[i];
     }
-  }
-
-  template <int Count>
-  __device__ __forceinline__ static void fade(float (&sums)[Count], const float (&decay)[2]) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) sums[i] *= decay[i / 2 % 2];
   }
 };
 
