@@ -1,9 +1,10 @@
-"""What HTTP costs: streamed chat against `LLM.generate` on the same model, as JSON lines.
+"""What HTTP costs: streamed chat against `LLM` on the same model, as JSON lines.
 
     python -m benchmarks.serving CHECKPOINT [--streams 256] [--crowd 2000] [--runs 3]
 
 The checkpoint needs no tokenizer. The server gets a stand-in and does all of its text work: template,
-tokenising, reply parsing. The in-process side takes and gives token ids. Clients are on loopback.
+tokenising, reply parsing. In process, throughput is timed on token ids, and the first token both on ids and
+on the same chat, which leaves only HTTP as the difference. Clients are on loopback.
 """
 
 import argparse
@@ -36,22 +37,34 @@ def report(**figures: Any) -> None:
     print(json.dumps({k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}), flush=True)
 
 
-def in_process(args: argparse.Namespace, vocab: int) -> tuple[float, float]:
-    """The best tokens a second, and the median seconds to a lone request's first token."""
+def in_process(args: argparse.Namespace, folder: str, words: list[str]) -> dict[str, float]:
+    """The best tokens a second, and the median time to a lone request's first token."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # as the server has it: quicker for one prompt
     from minimoe import LLM, SamplingParams
 
-    llm, draw = LLM(args.checkpoint, skip_tokenizer_init=True), random.Random(0)
+    llm, draw = LLM(folder), random.Random(0)
 
-    def seconds(count: int, new: int) -> float:
-        prompts = [{"prompt_token_ids": draw.choices(range(vocab), k=PROMPT_TOKENS)} for _ in range(count)]
+    def from_ids(count: int, new: int) -> float:
+        ids = range(len(words))
+        prompts = [{"prompt_token_ids": draw.choices(ids, k=PROMPT_TOKENS)} for _ in range(count)]
         params = SamplingParams(max_tokens=new, temperature=0, ignore_eos=True, detokenize=False)
         start = time.perf_counter()
         llm.generate(prompts, params, use_tqdm=False)
         return time.perf_counter() - start
 
-    best = min(seconds(args.streams, args.new_tokens) for _ in range(args.runs))
-    first_token = statistics.median(seconds(1, 1) for _ in range(FIRST_TOKEN_RUNS))
-    return args.streams * args.new_tokens / best, first_token
+    def from_chat() -> float:
+        messages = json.loads(chat_body(words, PROMPT_TOKENS, 1))["messages"]
+        params = SamplingParams(max_tokens=1, temperature=0, ignore_eos=True)
+        start = time.perf_counter()
+        llm.chat(messages, params, use_tqdm=False)
+        return time.perf_counter() - start
+
+    best = min(from_ids(args.streams, args.new_tokens) for _ in range(args.runs))
+    return {
+        "tokens_per_s": args.streams * args.new_tokens / best,
+        "ids_ms": 1e3 * statistics.median(from_ids(1, 1) for _ in range(FIRST_TOKEN_RUNS)),
+        "chat_ms": 1e3 * statistics.median(from_chat() for _ in range(FIRST_TOKEN_RUNS)),
+    }
 
 
 def chat_body(words: list[str], prompt_tokens: int, new_tokens: int) -> bytes:
@@ -125,22 +138,21 @@ def main() -> None:
     random.seed(0)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     spawn = multiprocessing.get_context("spawn")
-    vocab = json.loads((args.checkpoint / "config.json").read_text())["vocab_size"]
 
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(CLIENTS, spawn) as clients:
         with ProcessPoolExecutor(1, spawn) as alone:  # its exit frees the GPU
-            measured = alone.submit(in_process, args, vocab)
             words = add_stand_in_tokenizer(args.checkpoint, Path(folder))
+            measured = alone.submit(in_process, args, folder, words)
             list(clients.map(time.sleep, [1] * CLIENTS))  # starts them all
-            rate, first_token = measured.result()
-        report(run="in_process", streams=args.streams, tokens_per_s=rate, first_token_ms=1e3 * first_token)
+            local = measured.result()
+        report(run="in_process", streams=args.streams, **local)
         with serving(folder) as server:
             load = (clients, server.url, words)
             runs = [over_http(*load, args.streams, PROMPT_TOKENS, args.new_tokens) for _ in range(args.runs)]
             best = max(runs, key=lambda run: run["tokens_per_s"])
-            report(run="http", **best, share_of_in_process=best["tokens_per_s"] / rate)
-            seconds = first_token_over_http(server.url, words)
-            report(run="http_alone", first_token_ms=1e3 * seconds, added_ms=1e3 * (seconds - first_token))
+            report(run="http", **best, share_of_in_process=best["tokens_per_s"] / local["tokens_per_s"])
+            ms = 1e3 * first_token_over_http(server.url, words)
+            report(run="http_alone", ms=ms, over_chat=ms - local["chat_ms"], over_ids=ms - local["ids_ms"])
             report(run="crowd", **over_http(*load, args.crowd, CROWD_PROMPT_TOKENS, args.new_tokens // 3))
 
 
