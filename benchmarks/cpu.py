@@ -1,19 +1,22 @@
 """Time minimoe's defaults against transformers on the CPU: first token, decoding and peak memory.
 
-    python benchmarks/cpu.py [--model M] [--prompts 32 128 1024] [--rounds 3]
+    python benchmarks/cpu.py [--model M] [--prompts 32 128] [--rounds 15]
 
-Each engine runs in a process of its own, in turns, so that a busy moment does not fall on one alone.
-Times are the best seen, after a warm-up. For a CPU without bf16 instructions, set
+Each engine has a process of its own. They take turns on each prompt, so that a busy moment does not fall on
+one alone, and times are medians. For a CPU without bf16 instructions, set
 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2.
 """
 
 import argparse
+import functools
 import multiprocessing
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -24,6 +27,7 @@ ENGINES = ("minimoe", "transformers bfloat16", "transformers float32")
 Generate = Callable[[list[int], int], object]  # a prompt, and how many tokens to add greedily
 
 
+@functools.cache
 def start(engine: str, folder: Path) -> Generate:
     if engine == "minimoe":
         from minimoe import LLM, SamplingParams
@@ -44,21 +48,15 @@ def start(engine: str, folder: Path) -> Generate:
     )
 
 
-def measure(engine: str, folder: Path, text: list[int], prompts: list[int], tokens: int) -> list[float]:
-    """Seconds to each prompt's first token, seconds for a decoded token, and peak bytes."""
+def seconds(engine: str, folder: Path, prompt: list[int], count: int) -> float:
     generate = start(engine, folder)
+    began = time.perf_counter()
+    generate(prompt, count)
+    return time.perf_counter() - began
 
-    def seconds(length: int, count: int) -> float:
-        ids, text[:] = text[:length], text[length:]  # never the same prompt twice: no prefix cache helps
-        began = time.perf_counter()
-        generate(ids, count)
-        return time.perf_counter() - began
 
-    seconds(64, 2)
-    first = [min(seconds(length, 1) for _ in range(2)) for length in prompts]
-    decode = (seconds(4, 1 + tokens) - seconds(4, 1)) / tokens
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return [*first, decode, peak]
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def sample_text(folder: Path) -> list[int]:
@@ -74,35 +72,36 @@ def sample_text(folder: Path) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--prompts", type=int, nargs="+", default=[32, 128, 1024], help="their lengths")
-    parser.add_argument("--tokens", type=int, default=48, help="tokens to decode")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--prompts", type=int, nargs="+", default=[32, 128], help="their lengths")
+    parser.add_argument("--tokens", type=int, default=16, help="tokens to decode")
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     folder = resolve(args.model)
     text = sample_text(folder)
-    if min(*args.prompts, args.tokens, args.rounds) < 1 or 2 * sum(args.prompts) + 72 > len(text):
-        parser.error(f"counts must be positive, and the prompts at most {len(text) // 2 - 36} tokens in all")
+    trials = [*((length, 1) for length in args.prompts), (1, args.tokens)]  # every step of the last decodes
+    if min(*args.prompts, args.tokens, args.rounds) < 1:
+        parser.error("counts must be positive")
+    if (args.rounds + 1) * (sum(args.prompts) + 1) > len(text):
+        parser.error(f"all rounds' prompts, and a warm-up's, must fit in {len(text)} tokens")
 
-    runs: dict[str, list[list[float]]] = {engine: [] for engine in ENGINES}
-    for _ in range(args.rounds):
-        for engine in ENGINES:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-                runs[engine].append(
-                    child.submit(measure, engine, folder, text, args.prompts, args.tokens).result()
-                )
+    times: dict[str, list[float]] = {engine: [] for engine in ENGINES}
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        children = {engine: stack.enter_context(ProcessPoolExecutor(1, spawn)) for engine in ENGINES}
+        for length, count in trials * (1 + args.rounds):
+            prompt, text = text[:length], text[length:]  # never the same twice: no prefix cache helps
+            for engine, child in children.items():
+                times[engine].append(child.submit(seconds, engine, folder, prompt, count).result() / count)
+        peaks = {engine: child.submit(peak_bytes).result() for engine, child in children.items()}
 
     stored = sum((folder / file).stat().st_size for file in weight_files(folder))
     columns = ["Engine", *(f"First token after {n:,}" for n in args.prompts), "Decoding", "Peak memory"]
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
-    for engine, results in runs.items():
-        *times, peaks = zip(*results, strict=True)
-        *first, decode = map(min, times)
-        memory = f"{max(peaks) / 1e9:.2f} GB ({max(peaks) / stored:.2f} x the checkpoint)"
-        print(
-            "|",
-            " | ".join([engine, *(f"{s:.2f} s" for s in first), f"{1 / decode:.1f} tokens/s", memory]),
-            "|",
-        )
+    for engine, peak in peaks.items():
+        warm = times[engine][len(trials) :]
+        *first, decode = (statistics.median(warm[i :: len(trials)]) for i in range(len(trials)))
+        cells = [engine, *(f"{s:.2f} s" for s in first), f"{1 / decode:.2f} tokens/s"]
+        print("|", " | ".join(cells), f"| {peak / 1e9:.2f} GB ({peak / stored:.2f} x the checkpoint) |")
 
 
 if __name__ == "__main__":
