@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from minimoe.kernels.reference.product import product, row_products, to_blocked
+from minimoe.kernels.reference.product import product, run_products, to_blocked
 from minimoe.kernels.types import PackedWeights, SwiGLU
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # an MXFP4 code's magnitude; bit 3 is its sign
@@ -97,6 +97,15 @@ def _group_product(x: Tensor, weights: PackedWeights, group: int) -> Tensor:
     return _product(x, _matrix(weights, group), None if weights.bias is None else weights.bias[group])
 
 
+def _group_products(x: Tensor, weights: PackedWeights, runs: dict[int, int]) -> Tensor:
+    """`runs` gives groups in order, each with its count of rows."""
+    counts = list(runs.values())
+    if isinstance(weights, _Plain) and weights.bias is None:
+        return run_products(x, counts, [weights.matrices[group] for group in runs])
+    parts = zip(x.split_with_sizes(counts), runs, strict=True)
+    return torch.cat([_group_product(rows, weights, group) for rows, group in parts])
+
+
 def grouped_linear(
     x: Tensor,
     weights: PackedWeights,
@@ -110,20 +119,14 @@ def grouped_linear(
     bounds = [0, count] if offsets is None else offsets.tolist()
     out = x.new_empty(count, weights.shape[1] // (2 if weights.activation else 1))
     x = _rounded(x) if weights.rounds_tokens(count) else x
-    used = [
-        (group, start, end) for group, (start, end) in enumerate(itertools.pairwise(bounds)) if start < end
-    ]
-    done, last, products = bounds[0], bounds[-1], []
-    rows = x[done:last] if source is None else x.index_select(0, source[done:last])
-    if isinstance(weights, _Plain) and weights.bias is None and 0 < len(used) == last - done:
-        matrices = [weights.matrices[group] for group, _, _ in used]
-        out[done:last] = _activate(row_products(rows, matrices), weights.activation)
-        return out
-    for (group, _, end), own in zip(used, rows.split_with_sizes([b - a for _, a, b in used]), strict=True):
-        products.append(_group_product(own, weights, group))
-        if end - done >= _ACTIVATED or end == last:
-            out[done:end] = _activate(torch.cat(products), weights.activation)
-            done, products = end, []
+    done, runs = bounds[0], {}
+    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+        if start < end:
+            runs[group] = end - start
+            if end - done >= _ACTIVATED or end == bounds[-1]:
+                rows = x[done:end] if source is None else x.index_select(0, source[done:end])
+                out[done:end] = _activate(_group_products(rows, weights, runs), weights.activation)
+                done, runs = end, {}
     return out
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _WIDENED = 1 << 18  # weights that each thread widens to float32 at a time, so that they stay in its cache
+_FEW = 2  # rows up to which even emulated bf16 beats widening the weights
 _BLOCKED = 1 << 18  # smaller matrices gain too little from oneDNN's layout to pay for its padding
 _onednn_switch = threading.Lock()
 _scratch = threading.local()
@@ -55,21 +56,28 @@ def _with_onednn(x: Tensor, weight: Tensor) -> Tensor:
     return functional.linear(x, weight)[:rows]
 
 
-def _widening(x: Tensor, weight: Tensor) -> Tensor:
-    """A float32 product, on a few rows of the weight at a time. A fresh buffer would cost page faults."""
-    rows, columns = x.shape
-    step = max(1, _WIDENED * max(2, torch.get_num_threads()) // columns)
-    if len(getattr(_scratch, "buffer", ())) < step * columns:
+def _widening(x: Tensor, counts: Sequence[int], weights: Sequence[Tensor]) -> Tensor:
+    """`run_products` in float32, on a few rows of a weight at a time. A fresh buffer would cost page faults."""
+    height, width = weights[0].shape
+    step = min(height, max(1, _WIDENED * max(2, torch.get_num_threads()) // width))
+    if len(getattr(_scratch, "buffer", ())) < step * width:
         with torch.inference_mode(False):
-            _scratch.buffer = torch.empty(step * columns, dtype=torch.float32, device="cpu")
-    buffer = _scratch.buffer[: step * columns].view(step, columns)
-    if padding := -rows % 4:  # BLAS is slow on a ragged edge
-        x = functional.pad(x, (0, 0, 0, padding))
-    x, out = x.T, x.new_empty(weight.shape[0], rows + padding)
-    for first in range(0, weight.shape[0], step):
-        part = weight[first : first + step]
-        torch.mm(buffer[: part.shape[0]].copy_(part), x, out=out[first : first + step])
-    return out.T[:rows]
+            _scratch.buffer = torch.empty(step * width, dtype=torch.float32, device="cpu")
+    heights = [min(step, height - first) for first in range(0, height, step)]
+    buffers = {rows: _scratch.buffer[: rows * width].view(rows, width) for rows in set(heights)}
+    columns = functional.pad(x.float(), (0, 0, 0, 2)).T
+    out = columns.new_empty(height, columns.shape[1])
+    outs, first = out.split_with_sizes(heights), 0
+    for count, weight in zip(counts, weights, strict=True):
+        if count <= _FEW and x.dtype == weight.dtype and not _has_bf16_instructions():
+            out[:, first : first + count] = functional.linear(x[first : first + count], weight).T
+        else:
+            padded = count + (-count % 4 if count % 4 > 1 else 0)  # BLAS is slow on a ragged edge
+            own = columns.narrow(1, first, padded)  # what spills over, the next run overwrites
+            for part, rows, to in zip(weight.split_with_sizes(heights), heights, outs, strict=True):
+                torch.mm(buffers[rows].copy_(part), own, out=to.narrow(1, first, padded))
+        first += count
+    return out.T[:first]
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -81,16 +89,19 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         rows = x.shape[0]
         if _has_bf16_instructions() and rows:
             return _with_onednn(x, weight) if rows > 1 or weight.is_mkldnn else _without_onednn(x, weight)
-        if 0 < rows <= 2:  # reading the weights bounds it, so even emulated bf16 beats widening them
+        if 0 < rows <= _FEW:
             return functional.linear(x, weight)
     x, weight = x.float(), weight.to_dense()
     if not x.is_cpu or weight.dtype == torch.float32 or weight.numel() <= _WIDENED:
         return x @ weight.float().T
-    return _widening(x.detach(), weight.detach())
+    return _widening(x.detach(), [len(x)], [weight.detach()])
 
 
-def row_products(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """The `product` of each row and a matrix of its own, as a lone token needs. Here the calls count."""
-    if x.is_cpu and x.dtype == weights[0].dtype == torch.bfloat16 and not _has_bf16_instructions():
+def run_products(x: Tensor, counts: Sequence[int], weights: Sequence[Tensor]) -> Tensor:
+    """The `product` of each run of `counts` rows and a matrix of its own, in few calls where those count."""
+    if not (x.is_cpu and x.dtype == weights[0].dtype == torch.bfloat16) or _has_bf16_instructions():
+        return torch.cat(list(map(product, x.split_with_sizes(counts), weights)))
+    if max(counts) == 1:
         return torch.stack(list(map(torch.mv, weights, x.unbind())))
-    return torch.cat(list(map(product, x.split(1), weights)))
+    with torch.no_grad():
+        return _widening(x, counts, weights)
