@@ -57,7 +57,7 @@ def _with_onednn(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _widening(x: Tensor, counts: Sequence[int], weights: Sequence[Tensor]) -> Tensor:
-    """`run_products` in float32, on a few rows of a weight at a time. A fresh buffer would cost page faults."""
+    """`run_products` in float32, on a few rows of a weight at a time. A fresh buffer costs page faults."""
     height, width = weights[0].shape
     step = min(height, max(1, _WIDENED * max(2, torch.get_num_threads()) // width))
     if len(getattr(_scratch, "buffer", ())) < step * width:
