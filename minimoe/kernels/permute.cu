@@ -34,8 +34,8 @@ __global__ __launch_bounds__(kOrderChunk) void order_rows(const int* experts, in
 // is faster the less often it turns between the two. The kernel follows the sort, which is younger than x, so x is
 // read while that still runs. The grid is (runs, pieces of a row). Shared memory: `run * Words` words.
 template <class Word, int Words>
-__global__ __launch_bounds__(128) void spread_rows(Rows<const Word> x, const int* rows, int tokens, int run, int k,
-                                                   int width, Rows<Word> out) {
+__global__ __launch_bounds__(128, 2) void spread_rows(Rows<const Word> x, const int* rows, int tokens, int run, int k,
+                                                      int width, Rows<Word> out) {
   constexpr bool kBulk = kHopper && sizeof(Word) == 16;  // the copy engine moves whole rows
   constexpr int kTeam = kBulk ? 1 : 32;                  // threads that write one row
   extern __shared__ __align__(128) uint4 staging[];
