@@ -69,7 +69,7 @@ def _widening(x: Tensor, counts: Sequence[int], weights: Sequence[Tensor]) -> Te
     out = columns.new_empty(height, columns.shape[1])
     outs, first = out.split_with_sizes(heights), 0
     for count, weight in zip(counts, weights, strict=True):
-        if count <= _FEW and x.dtype == weight.dtype and not _has_bf16_instructions():
+        if count <= _FEW and x.dtype == weight.dtype:
             out[:, first : first + count] = functional.linear(x[first : first + count], weight).T
         else:
             padded = count + (-count % 4 if count % 4 > 1 else 0)  # BLAS is slow on a ragged edge
