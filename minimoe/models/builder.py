@@ -220,7 +220,7 @@ class Builder:
         for stack, wide in zip(gate_up, wide_gate_up, strict=True):
             if stack is not None and wide is not None:
                 halves = stack[-count:].unflatten(1, (2, -1)).transpose(0, 1)
-                halves.copy_(wide.view(halves.shape))
+                self.weights.copy(halves, wide.view(halves.shape))
         for stack, wide in zip(down, wide_down, strict=True):
             if stack is not None and wide is not None:
-                stack[-count:].copy_(wide.unflatten(1, (count, -1)).transpose(0, 1))
+                self.weights.copy(stack[-count:], wide.unflatten(1, (count, -1)).transpose(0, 1))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,6 +90,11 @@ class Weights:
             values = values.float() * scales[:, :columns]
         return out.copy_(values)
 
+    def copy(self, dst: Tensor, src: Tensor) -> None:
+        """Move weights between two views, on their way to the layout that the kernels read."""
+        if not self.survey:
+            kernels.copy(dst, src)
+
     def pack(
         self, stack: Matrix, bias: Tensor | None = None, activation: SwiGLU | None = None
     ) -> PackedWeights:
@@ -138,11 +144,8 @@ class Weights:
             heights = [(end - start) // _FP8_ROWS for start, end in itertools.pairwise(edges) if end > start]
             repeats += heights * math.prod(map(held, groups))
         stored = self._join(shapes, torch.float32, 0, scratch=True)
-        rows = sum(repeats)
-        out = self.checkpoint.empty(
-            (rows + spare_rows // _FP8_ROWS, stored.shape[1]), stored.dtype, scratch=True
-        )
-        if rows and not out.is_meta:
-            index = torch.repeat_interleave(torch.tensor(repeats))
-            torch.index_select(stored, 0, index.to(out.device), out=out[:rows])
-        return out
+        repeats.append(spare_rows // _FP8_ROWS)  # these gather a row past the last, which gives zeros
+        if self.survey:
+            return stored.new_empty(sum(repeats), stored.shape[1])
+        index = np.arange(len(repeats), dtype=np.int32).repeat(repeats)
+        return kernels.gather_rows(stored, torch.from_numpy(index).to(stored.device))

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from minimoe.engine.params import SamplingParams
+from minimoe.engine.precompile import compile_model
 from minimoe.kernels import jit
+from minimoe.models.loader import load_model
 from tests.checkpoints import write_checkpoint
 from tests.engine.drive import run, start
 
@@ -63,6 +65,19 @@ def test_requests_launch_only_kernels_that_were_built_at_the_start(folder, monke
         answers = run(engine, batch, constraint=EvenTokens())
         assert all(answer.finish_reason == "length" for answer in answers)
     assert launched and not launched - built
+
+
+@pytest.mark.parametrize(
+    ("family", "fp8"), [("gpt_oss", False), ("deepseek_v2", False), ("deepseek_v3", True)]
+)
+def test_compiling_ahead_names_the_kernels_that_loading_launches(family, fp8, tmp_path, monkeypatch):
+    folder, card = write_checkpoint(tmp_path, family, gpu=True, fp8=fp8), torch.device("cuda", 0)
+    built, launched, launch = set(), set(), jit.launch
+    monkeypatch.setattr(jit, "build", lambda kernels, arch: built.update(kernels))
+    compile_model(str(folder), jit.target(card).arch)
+    monkeypatch.setattr(jit, "launch", lambda k, *args, **more: (launched.add(k), launch(k, *args, **more)))
+    load_model(folder, card)
+    assert {"copy.cu", "pack.cu"} <= {kernel.source for kernel in launched} and not launched - built
 
 
 def free_bytes():

@@ -87,9 +87,11 @@ def _attention(builder: Builder, name: str) -> LatentAttention:
 
     def unpair(rows: Tensor, blocks: int = 1) -> None:
         """RoPE turns neighbours here, and halves in the kernel: reorder the end of each block of rows."""
-        if config.flag("rope_interleave", True) and not rows.is_meta:
-            ends = rows.view(blocks, len(rows) // blocks, -1).view(torch.uint8)[:, -rotary:]
-            ends.copy_(torch.cat([ends[:, 0::2], ends[:, 1::2]], 1))
+        if config.flag("rope_interleave", True):
+            ends = rows.view(blocks, len(rows) // blocks, -1)[:, -rotary:]
+            pairs = ends.new_empty(ends.shape)
+            weights.copy(pairs, ends)
+            weights.copy(ends.unflatten(1, (2, -1)), pairs.unflatten(1, (-1, 2)).transpose(1, 2))
 
     def norm(module: str, size: int) -> Norm:
         return Norm(weights.vector(f"{name}.{module}.weight", size), _INNER_EPS)

@@ -52,7 +52,7 @@ def _stack(builder: Builder, name: str, shape: tuple[Span, int, int], swiglu: Sw
             return stored
         out = checkpoint.empty(tuple(stored.shape), stored.dtype, scratch=scratch)
         ways = 2 if swiglu else 1
-        out.unflatten(1, (ways, -1)).copy_(stored.unflatten(1, (-1, ways)).transpose(1, 2))
+        weights.copy(out.unflatten(1, (ways, -1)), stored.unflatten(1, (-1, ways)).transpose(1, 2))
         return out
 
     if weights.quantization == "mxfp4" and not checkpoint.has(name):
