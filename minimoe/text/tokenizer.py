@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
@@ -119,16 +118,16 @@ def _load(folder: Path) -> Any:
         )
     from transformers import AutoTokenizer  # takes seconds
 
-    # transformers reads plain UTF-8 only, so it gets a copy. No Python file is in that copy.
+    # Files saved as UTF-16 or with a byte order mark must load, and transformers reads only plain UTF-8,
+    # from a folder. So it gets a copy, which also holds none of the checkpoint's Python files.
+    files = [folder / name for name in _FILES if (folder / name).is_file()]
     with tempfile.TemporaryDirectory() as copy:
-        files = [folder / name for name in _FILES if (folder / name).is_file()]
         try:
             for file in files:
-                if file.suffix == ".model":
-                    shutil.copyfile(file, Path(copy, file.name))
-                else:
-                    data = file.read_bytes()
-                    Path(copy, file.name).write_bytes(data.decode(json.detect_encoding(data)).encode())
+                data = file.read_bytes()
+                if file.suffix != ".model":  # SentencePiece's is binary
+                    data = data.decode(json.detect_encoding(data)).encode()
+                Path(copy, file.name).write_bytes(data)
             tokenizer = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
             if not hasattr(tokenizer, "backend_tokenizer"):
                 raise ValueError("it has no form that the tokenizers library runs")
