@@ -100,16 +100,7 @@ def _add_server_options(parser: argparse.ArgumentParser) -> None:
     add("--served-model-name", metavar="NAME", help="the model's name in the API (default: MODEL)")
     add("--api-key", metavar="KEY", help="require this bearer token (default: $MINIMOE_API_KEY)")
     add("--allowed-origins", nargs="+", default=(), metavar="ORIGIN", help="allow these origins through CORS")
-    add(
-        "--shutdown-timeout",
-        type=float,
-        default=30.0,
-        metavar="SECONDS",
-        help="how long open requests may go on after SIGTERM (default: 30)",
-    )
-    add(
-        "--engine-timeout",
-        type=float,
-        metavar="SECONDS",
-        help="a step that takes longer is a hang (default: 60 on a GPU, 600 on the CPU)",
-    )
+    about = "how long open requests may go on after SIGTERM (default: 30)"
+    add("--shutdown-timeout", type=float, default=30.0, metavar="SECONDS", help=about)
+    about = "a step that takes longer is a hang (default: 60 on a GPU, 600 on the CPU)"
+    add("--engine-timeout", type=float, metavar="SECONDS", help=about)

@@ -1,5 +1,9 @@
-"""Reads a file of prompts: plain lines, JSON Lines or a JSON array."""
+"""Reads a file of prompts: plain lines, JSON Lines or a JSON array.
 
+`json` decodes every value. The walk between them is ours, since its readers give up at the first bad one.
+"""
+
+import io
 import json
 import re
 import sys
@@ -10,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# Stdin has no name to tell its form by, and no library tells JSON Lines from plain lines.
 _LOOKS_LIKE_JSON = re.compile(r'\A\s*(\[\s*)?\{\s*"|\A\s*\[\s*"|^\{.*"(prompt|messages)" *:', re.MULTILINE)
 _BETWEEN_VALUES = re.compile(r"[\s,\]\ufeff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_decode = json.JSONDecoder().raw_decode
 
 
 @dataclass
@@ -26,10 +32,9 @@ def read_text(name: str) -> str:
     """A file, or stdin for "-". Bytes that are not text come back as lone surrogates."""
     data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
     try:
-        text = data.decode(json.detect_encoding(data), "surrogateescape")
-    except UnicodeDecodeError as error:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape").read()
+    except UnicodeError as error:
         raise ValueError(f"{name} is not text: {error}") from None
-    return re.sub(r"\r+\n?", lambda ends: "\n" if ends[0][-1] == "\n" else "\n" * len(ends[0]), text)
 
 
 def read_entries(name: str) -> list[Entry]:
@@ -52,13 +57,12 @@ def read_entries(name: str) -> list[Entry]:
 
 def _json_entries(text: str) -> Iterator[Entry]:
     """The values one after another, inside an array or not, each on one line or many."""
-    decoder = json.JSONDecoder()
     position = opening.end() if (opening := re.match(r"\s*\[", text)) else 0
     line, counted = 1, 0
     while (gap := _BETWEEN_VALUES.match(text, position)) and (start := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
         try:
-            value, position = decoder.raw_decode(text, start)
+            value, position = _decode(text, start)
         except (ValueError, RecursionError) as error:
             message = f"this is not valid JSON: {getattr(error, 'msg', error)}".removesuffix(" at")
             position = _next_value(text, start)
@@ -66,11 +70,11 @@ def _json_entries(text: str) -> Iterator[Entry]:
                 position = _next_item(text, start, position)
                 message += f"; nothing was read from {_place(text, start)} to {_place(text, position)}"
             yield Entry(line, {}, message)
+            continue
+        if isinstance(value, dict | str):
+            yield Entry(line, value if isinstance(value, dict) else {"prompt": value})
         else:
-            if isinstance(value, dict | str):
-                yield Entry(line, value if isinstance(value, dict) else {"prompt": value})
-            else:
-                yield Entry(line, {}, 'expected a string, or an object with "prompt" or "messages"')
+            yield Entry(line, {}, 'expected a string, or an object with "prompt" or "messages"')
 
 
 def _next_value(text: str, start: int) -> int:
@@ -87,7 +91,7 @@ def _next_item(text: str, start: int, end: int) -> int:
         if comma[0] == "\n":
             break
         with suppress(ValueError, RecursionError):
-            if json.JSONDecoder().raw_decode(text, comma.end())[0].keys() & {"prompt", "messages"}:
+            if _decode(text, comma.end())[0].keys() & {"prompt", "messages"}:
                 return comma.end()
     return end
 
