@@ -13,15 +13,15 @@ from collections.abc import Callable
 
 import torch
 
-from minimoe.engine.inputs import Inputs
+from minimoe.engine.device.inputs import Inputs
+from minimoe.engine.device.shapes import Shapes, pad
 from minimoe.engine.limits import Limits
-from minimoe.engine.loop import Loop
-from minimoe.engine.pages import PagePool, Paging
 from minimoe.engine.params import SamplingParams
-from minimoe.engine.request import Request
-from minimoe.engine.scheduler import Scheduler
-from minimoe.engine.shapes import Shapes, pad
-from minimoe.engine.step import Edits, Result, Step
+from minimoe.engine.scheduling.loop import Loop
+from minimoe.engine.scheduling.pages import PagePool, Paging
+from minimoe.engine.scheduling.request import Request
+from minimoe.engine.scheduling.scheduler import Scheduler
+from minimoe.engine.scheduling.step import Edits, Result, Step
 from minimoe.kernels.types import PAGE_SIZE
 
 LIMITS, SHAPES, WINDOWS = Limits(200_000, 32_768), Shapes(1792, 16384), (128, None)

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from minimoe.engine.device.shapes import Shape
 from minimoe.engine.options import EngineOptions
-from minimoe.engine.shapes import Shape
 from minimoe.engine.startup import load
 from minimoe.kernels import jit
 from minimoe.kernels.types import PAGE_SIZE

@@ -39,7 +39,7 @@ def test_imports_run_one_way():
 @pytest.mark.parametrize(
     ("statement", "unwanted"),
     [
-        ("import minimoe.engine.loop, minimoe.engine.options", "torch"),
+        ("import minimoe.engine.scheduling.loop, minimoe.engine.options", "torch"),
         (
             "from minimoe import LLM; import minimoe.engine.engine",
             "transformers huggingface_hub fastapi llguidance",

@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from minimoe.engine.loop import Loop
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.outputs import Constraint, Output, Stats
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.ranks import follow_if_launched
 from minimoe.engine.ranks.leader import Leader
-from minimoe.engine.request import Request
-from minimoe.engine.scheduler import Scheduler
+from minimoe.engine.scheduling.loop import Loop
+from minimoe.engine.scheduling.request import Request
+from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.engine.startup import choose_device, start
 from minimoe.models.files import resolve
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from minimoe.engine.device.warmup import rehearse
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.startup import load
-from minimoe.engine.warmup import rehearse
 from minimoe.kernels import jit
 from minimoe.models.files import resolve
 from minimoe.models.group import Group

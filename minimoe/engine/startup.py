@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from minimoe.engine import warmup
+from minimoe.engine.device import warmup
+from minimoe.engine.device.memory import GIB, GpuBudget
+from minimoe.engine.device.runner import Runner
+from minimoe.engine.device.shapes import Shapes
 from minimoe.engine.limits import Limits
-from minimoe.engine.memory import GIB, GpuBudget
 from minimoe.engine.options import EngineOptions
-from minimoe.engine.pages import PagePool, Paging
 from minimoe.engine.ranks.link import Link
-from minimoe.engine.runner import Runner
-from minimoe.engine.shapes import Shapes
+from minimoe.engine.scheduling.pages import PagePool, Paging
 from minimoe.kernels import jit
 from minimoe.kernels.types import PAGE_SIZE
 from minimoe.models.files import read_json

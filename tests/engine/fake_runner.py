@@ -5,12 +5,12 @@ import zlib
 from array import array
 
 from minimoe.engine.limits import Limits
-from minimoe.engine.loop import Loop
 from minimoe.engine.outputs import TokenLogprobs
-from minimoe.engine.pages import PagePool, Paging
-from minimoe.engine.request import Request
-from minimoe.engine.scheduler import Scheduler
-from minimoe.engine.step import Result
+from minimoe.engine.scheduling.loop import Loop
+from minimoe.engine.scheduling.pages import PagePool, Paging
+from minimoe.engine.scheduling.request import Request
+from minimoe.engine.scheduling.scheduler import Scheduler
+from minimoe.engine.scheduling.step import Result
 
 VOCAB = 50
 PAGE = 4

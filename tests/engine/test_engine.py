@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from minimoe.engine import sampler
+from minimoe.engine.device import sampler
 from minimoe.engine.engine import Engine
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from benchmarks.synth_checkpoint import CONFIGS
-from minimoe.engine import warmup
+from minimoe.engine.device import warmup
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.precompile import compile_model
+from minimoe.engine.scheduling.step import Score
 from minimoe.engine.startup import choose_device, load
-from minimoe.engine.step import Score
 from minimoe.kernels import jit
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from minimoe import LLM, SamplingParams
-from minimoe.engine.runner import Runner
+from minimoe.engine.device.runner import Runner
 from tests.checkpoints import FAMILIES, load_reference, reference_logprobs, write_checkpoint
 from tests.engine.drive import run, start
 from tests.parallel.processes import has_ended, listening, ranks_under, wait_for

@@ -17,12 +17,12 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from minimoe.engine.device.runner import Runner
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.ranks import Place
 from minimoe.engine.ranks.link import Link, launcher_store, open_store
-from minimoe.engine.runner import Runner
+from minimoe.engine.scheduling.step import Edits
 from minimoe.engine.startup import choose_device, start
-from minimoe.engine.step import Edits
 from minimoe.models.files import read_json, resolve
 from minimoe.models.loader import check_split
 

@@ -4,8 +4,8 @@ import gc
 
 import torch
 
-from minimoe.engine import warmup
-from minimoe.engine.runner import Runner
+from minimoe.engine.device import warmup
+from minimoe.engine.device.runner import Runner
 
 GIB = 2**30
 _DEFAULT_SHARE = 0.92  # of the free memory

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from minimoe import kernels
-from minimoe.engine.cache import CacheLayout
-from minimoe.engine.inputs import Inputs
-from minimoe.engine.sampler import Logprobs, Sampler, entries
-from minimoe.engine.shapes import Shape, Shapes, pad
-from minimoe.engine.step import Edits, Result, Step
-from minimoe.engine.transfer import download
+from minimoe.engine.device.cache import CacheLayout
+from minimoe.engine.device.inputs import Inputs
+from minimoe.engine.device.sampler import Logprobs, Sampler, entries
+from minimoe.engine.device.shapes import Shape, Shapes, pad
+from minimoe.engine.device.transfer import download
+from minimoe.engine.scheduling.step import Edits, Result, Step
 from minimoe.models.batch import Batch
 from minimoe.models.decoder import Decoder
 

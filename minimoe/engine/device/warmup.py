@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minimoe.engine.graphs import capture
-from minimoe.engine.runner import Runner
-from minimoe.engine.sampler import SLICE, SLICE_SIZES
-from minimoe.engine.shapes import Shape
-from minimoe.engine.step import Edits, Score, Step
+from minimoe.engine.device.graphs import capture
+from minimoe.engine.device.runner import Runner
+from minimoe.engine.device.sampler import SLICE, SLICE_SIZES
+from minimoe.engine.device.shapes import Shape
+from minimoe.engine.scheduling.step import Edits, Score, Step
 
 # One token on page 0. A step's kernels and memory depend only on the shape that it is padded to.
 _STEP = Step([0], [1], [1], array("I", [0]), sampled=1, page_runs=[(0, 0, 0, 1)], pages=[0])

@@ -6,9 +6,9 @@ from hashlib import sha256
 
 from minimoe.engine.limits import Limits
 from minimoe.engine.outputs import Constraint, TokenLogprobs
-from minimoe.engine.pages import Lease
 from minimoe.engine.params import SamplingParams
-from minimoe.engine.penalties import Penalties
+from minimoe.engine.scheduling.pages import Lease
+from minimoe.engine.scheduling.penalties import Penalties
 
 _entropy = random.SystemRandom()
 

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minimoe import kernels
-from minimoe.engine.inputs import Inputs, SamplingInputs
+from minimoe.engine.device.inputs import Inputs, SamplingInputs
+from minimoe.engine.device.shapes import ladder, pad
+from minimoe.engine.device.transfer import download, upload
 from minimoe.engine.outputs import TokenLogprobs
-from minimoe.engine.shapes import ladder, pad
-from minimoe.engine.step import Edits, Score
-from minimoe.engine.transfer import download, upload
+from minimoe.engine.scheduling.step import Edits, Score
 from minimoe.models.decoder import Decoder
 
 SLICE = 512  # rows of logits that exist at once: enough for the output product to be bound by arithmetic

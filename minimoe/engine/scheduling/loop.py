@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from minimoe.engine.outputs import Output
-from minimoe.engine.scheduler import Plan, Scheduler
-from minimoe.engine.step import Edits, Result, Step
+from minimoe.engine.scheduling.scheduler import Plan, Scheduler
+from minimoe.engine.scheduling.step import Edits, Result, Step
 
 
 class StepRunner(Protocol):

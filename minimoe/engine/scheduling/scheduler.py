@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from minimoe.engine.outputs import FinishReason, Output, Stats, TokenLogprobs
-from minimoe.engine.pages import PagePool
-from minimoe.engine.request import Request
-from minimoe.engine.step import Admission, Edits, Result, Score, Step
+from minimoe.engine.scheduling.pages import PagePool
+from minimoe.engine.scheduling.request import Request
+from minimoe.engine.scheduling.step import Admission, Edits, Result, Score, Step
 
 
 @dataclass(slots=True)

@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minimoe import kernels
-from minimoe.engine.shapes import Shape, Shapes
-from minimoe.engine.step import Step
-from minimoe.engine.transfer import staging, upload
+from minimoe.engine.device.shapes import Shape, Shapes
+from minimoe.engine.device.transfer import staging, upload
+from minimoe.engine.scheduling.step import Step
 from minimoe.kernels.types import PAGE_SIZE
 
 _SAMPLING_LINES = 8  # temperature, top_k, top_p, min_p, position, slot, and two for the 64-bit seeds
