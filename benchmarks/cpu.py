@@ -21,7 +21,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from minimoe.models.files import resolve, weight_files
+from minimoe.checkpoint.files import resolve, weight_files
 
 ENGINES = ("minimoe", "transformers bfloat16", "transformers float32")
 Generate = Callable[[list[int], int], object]  # a prompt, and how many tokens to add greedily

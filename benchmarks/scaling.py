@@ -18,7 +18,7 @@ from minimoe.engine.options import EngineOptions
 from minimoe.engine.startup import load
 from minimoe.kernels import jit
 from minimoe.kernels.types import PAGE_SIZE
-from minimoe.models.group import Group
+from minimoe.models.communicator import Communicator
 from minimoe.models.loader import check_split
 
 ROWS = (1, 64, 1792)
@@ -45,7 +45,7 @@ def figures(folder: Path, size: int) -> list[str]:
     check_split(folder, size)
     ring, weights = Ring(size), 0
     for rank in range(size):
-        group = Group(rank, size, ring) if size > 1 else None
+        group = Communicator(rank, size, ring) if size > 1 else None
         runner, _ = load(folder, torch.device("meta"), EngineOptions(), group)
         weights = max(weights, runner.model.nbytes)
     cache = runner.layout.page_bytes // PAGE_SIZE * runner.layout.windows.count(None)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "minimoe"
-LEVELS = {"kernels": 0, "models": 1, "engine": 2, "text": 3, "llm": 4, "server": 4}  # the rest is on top
-TOP = 5
+LEVELS = {"kernels": 0, "checkpoint": 1, "models": 2, "engine": 3, "text": 4, "llm": 5, "server": 5}
+TOP = 6  # the level of the rest
 
 
 def imported_parts(path):

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from minimoe.checkpoint.files import resolve
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.outputs import Constraint, Output, Stats
 from minimoe.engine.params import SamplingParams
@@ -15,7 +16,7 @@ from minimoe.engine.scheduling.loop import Loop
 from minimoe.engine.scheduling.request import Request
 from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.engine.startup import choose_device, start
-from minimoe.models.files import resolve
+from minimoe.models.loader import check_config
 
 
 class Engine:
@@ -30,7 +31,7 @@ class Engine:
         self.device = choose_device(options)
         split = options.tensor_parallel_size > 1 or as_rank
         self._leader = leader = Leader(model, self.device, options) if split else None
-        self.folder = resolve(model)
+        self.folder = resolve(model, check=check_config)
         on_gpu = self.device.type == "cuda"
         self._on_device: AbstractContextManager = torch.cuda.device(self.device) if on_gpu else nullcontext()
         with self._on_device:

@@ -2,12 +2,12 @@
 
 import torch
 
+from minimoe.checkpoint.files import resolve
 from minimoe.engine.device.warmup import rehearse
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.startup import load
 from minimoe.kernels import jit
-from minimoe.models.files import resolve
-from minimoe.models.group import Group
+from minimoe.models.communicator import Communicator
 from minimoe.models.loader import check_split
 
 
@@ -22,6 +22,8 @@ def compile_model(
         check_split(folder, size)
     with jit.collecting(arch) as kernels:
         for rank in range(size):
-            runner, _ = load(folder, torch.device("meta"), options, Group(rank, size) if size > 1 else None)
+            runner, _ = load(
+                folder, torch.device("meta"), options, Communicator(rank, size) if size > 1 else None
+            )
             rehearse(runner)
     jit.build(kernels, arch)

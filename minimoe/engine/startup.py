@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from minimoe.checkpoint.files import read_json
 from minimoe.engine.device import warmup
 from minimoe.engine.device.memory import GIB, GpuBudget
 from minimoe.engine.device.runner import Runner
@@ -18,8 +19,7 @@ from minimoe.engine.ranks.link import Link
 from minimoe.engine.scheduling.pages import PagePool, Paging
 from minimoe.kernels import jit
 from minimoe.kernels.types import PAGE_SIZE
-from minimoe.models.files import read_json
-from minimoe.models.group import Group
+from minimoe.models.communicator import Communicator
 from minimoe.models.loader import load_model
 
 _log = logging.getLogger("minimoe")
@@ -51,7 +51,7 @@ def choose_device(options: EngineOptions, local_rank: int = 0) -> torch.device:
 
 
 def load(
-    folder: Path, device: torch.device, options: EngineOptions, group: Group | None = None
+    folder: Path, device: torch.device, options: EngineOptions, group: Communicator | None = None
 ) -> tuple[Runner, Limits]:
     """Load the model, and apply the options that do not depend on memory."""
     dtype = None if options.dtype in (None, "auto") else getattr(torch, str(options.dtype))

@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from minimoe.checkpoint.files import resolve
 from minimoe.engine.options import EngineOptions
 from minimoe.llm.choice import Choice
 from minimoe.llm.jobs import Job, JobFactory
 from minimoe.llm.results import CompletionOutput, RequestOutput
-from minimoe.models.files import resolve
 from minimoe.text.defaults import sampling_defaults
 from minimoe.text.tokenizer import Tokenizer
 

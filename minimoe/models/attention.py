@@ -9,7 +9,7 @@ from torch import Tensor
 from minimoe import kernels
 from minimoe.kernels.types import PAGE_SIZE, AttentionPlan
 from minimoe.models.batch import Batch, CacheSpec
-from minimoe.models.group import Group
+from minimoe.models.communicator import Communicator
 from minimoe.models.parts import Linear, Norm
 
 
@@ -37,16 +37,18 @@ def _pages(batch: Batch, group: int, heads: int, kv_heads: int, window: int | No
     return Pages(batch.positions, batch.locations[group], plan)
 
 
-def _norm_across(group: Group, qkv: Tensor, weights: tuple[Tensor, Tensor], eps: float) -> None:
+def _norm_across(communicator: Communicator, qkv: Tensor, weights: tuple[Tensor, Tensor], eps: float) -> None:
     """Norm queries and keys in place, over all ranks' heads. A mean of means allows for repeated KV heads."""
     parts = qkv.split([len(weights[0]), len(weights[1]), len(weights[1])], 1)[:2]
-    means = group.sum(torch.stack([part.float().square().mean(1, keepdim=True) for part in parts]))
-    for part, factor, weight in zip(parts, torch.rsqrt(means / group.size + eps), weights, strict=True):
+    means = communicator.sum(torch.stack([part.float().square().mean(1, keepdim=True) for part in parts]))
+    for part, factor, weight in zip(
+        parts, torch.rsqrt(means / communicator.size + eps), weights, strict=True
+    ):
         part.copy_(part * factor * weight)
 
 
 @dataclass(frozen=True)
-class GroupedAttention:
+class GQA:
     """Attention in which several query heads may share a key and value head."""
 
     qkv: Linear
@@ -61,7 +63,7 @@ class GroupedAttention:
     k_norm: Tensor | None = None
     eps: float = 0.0
     clip: float | None = None
-    norm_group: Group | None = None  # the ranks that a norm over the whole projection spans
+    communicator: Communicator | None = None  # the ranks that a norm over the whole projection spans
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -72,8 +74,8 @@ class GroupedAttention:
 
     def __call__(self, x: Tensor, cache: Tensor, pages: Pages) -> Tensor:
         qkv, q_norm, k_norm = self.qkv(x), self.q_norm, self.k_norm
-        if self.norm_group and q_norm is not None and k_norm is not None:
-            _norm_across(self.norm_group, qkv, (q_norm, k_norm), self.eps)
+        if self.communicator and q_norm is not None and k_norm is not None:
+            _norm_across(self.communicator, qkv, (q_norm, k_norm), self.eps)
             q_norm = k_norm = None
         q = kernels.rope_and_store(
             qkv,
@@ -92,7 +94,7 @@ class GroupedAttention:
 
 
 @dataclass(frozen=True)
-class LatentAttention:
+class MLA:
     """Attention that caches one latent a token, and never expands it to keys and values.
 
     Each head's key matrix is applied to its query instead, and its value matrix to its result.

@@ -6,22 +6,23 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from minimoe.checkpoint.config import Config
+from minimoe.checkpoint.files import CheckpointError
+from minimoe.checkpoint.spans import Dim, Span, held
+from minimoe.checkpoint.tensors import Parts
 from minimoe.kernels.types import Gating, Router, SwiGLU
-from minimoe.models.attention import GroupedAttention, LatentAttention
-from minimoe.models.checkpoint import Shapes
-from minimoe.models.config import Config
+from minimoe.models.attention import GQA, MLA
 from minimoe.models.decoder import Decoder, Layer
 from minimoe.models.feed_forward import Dense, Experts
-from minimoe.models.files import CheckpointError
 from minimoe.models.parts import Linear, Norm
 from minimoe.models.rope import Rope, read_rope
-from minimoe.models.split import Dim, Span, Split, held
+from minimoe.models.split import Split
 from minimoe.models.weights import FP8_BLOCK, Matrix, Weights
 
 _HEAD_ROWS = 64  # the output matrix is padded to a multiple of this, which aligns each row of logits
 _DENSE_UNIT = 8  # the kernels take widths that are multiples of this
 
-LayerBuilder = Callable[[int, str], tuple[GroupedAttention | LatentAttention, Dense | Experts]]
+LayerBuilder = Callable[[int, str], tuple[GQA | MLA, Dense | Experts]]
 
 
 class Builder:
@@ -73,7 +74,7 @@ class Builder:
         qk_norm: Literal["head", "projection"] | None = None,
         clip: float | None = None,
         sinks: bool = False,
-    ) -> GroupedAttention:
+    ) -> GQA:
         config, vector = self.config, self.weights.vector
         heads = config.size("num_attention_heads")
         kv_heads = config.size("num_key_value_heads", heads)
@@ -89,7 +90,7 @@ class Builder:
             vector(f"{name}.{x}_norm.weight", size if qk_norm == "head" else rows[x]) if qk_norm else None
             for x in "qk"
         )
-        return GroupedAttention(
+        return GQA(
             cos_sin=self.rope(size)[1],
             qkv=self.linear({f"{name}.{x}_proj": rows[x] for x in "qkv"}, self.hidden, bias=bias),
             out=self.output(f"{name}.o_proj", own * size, bias=bias),
@@ -102,7 +103,7 @@ class Builder:
             k_norm=k_norm,
             eps=config.number("rms_norm_eps"),
             clip=clip,
-            norm_group=self.split.group if qk_norm == "projection" else None,
+            communicator=self.split.communicator if qk_norm == "projection" else None,
         )
 
     def dense(self, name: str, inner: int) -> Dense:
@@ -138,8 +139,8 @@ class Builder:
         own = Span(count + router.gating.shared, router.held.start, router.held.stop)
         routed, extra = own.within(0, count), own.within(count, router.gating.shared)
         stacks = fused or (f"{name}.gate_up_proj", f"{name}.down_proj")
-        gate_up: Shapes = {stacks[0]: (routed, 2 * inner, hidden)}
-        down: Shapes = {stacks[1]: (routed, hidden, inner)}
+        gate_up: Parts = {stacks[0]: (routed, 2 * inner, hidden)}
+        down: Parts = {stacks[1]: (routed, hidden, inner)}
         if not fused and not any(map(self.checkpoint.has, stacks)):
             # A rank that has only shared experts reads no row of expert 0, which still gives the format.
             numbers, each = routed.indices or [0], Span(1, 0, min(held(routed), 1))
@@ -182,7 +183,9 @@ class Builder:
         for index in range(config.size("num_nextn_predict_layers", 0, least=0)):
             checkpoint.skip(rf"model\.layers\.{len(layers) + index}\..*")
         scales = embedding_scale, residual_scale
-        return Decoder(embedding, layers, norm, head, vocab, self.weights.dtype, *scales, self.split.group)
+        return Decoder(
+            embedding, layers, norm, head, vocab, self.weights.dtype, *scales, self.split.communicator
+        )
 
     def _token_matrices(self, vocab: int) -> tuple[Tensor, Tensor]:
         """The whole embedding, and this rank's rows of the output matrix: as many as any other rank's."""

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from minimoe import kernels
 from minimoe.kernels.types import PackedWeights
-from minimoe.models.attention import GroupedAttention, LatentAttention
+from minimoe.models.attention import GQA, MLA
 from minimoe.models.batch import Batch, CacheSpec
+from minimoe.models.communicator import Communicator
 from minimoe.models.feed_forward import Dense, Experts
-from minimoe.models.group import Group
 from minimoe.models.parts import Norm
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
-    attention: GroupedAttention | LatentAttention
+    attention: GQA | MLA
     feed_forward_norm: Norm
     feed_forward: Dense | Experts
 
@@ -35,7 +35,7 @@ class Decoder:
     dtype: torch.dtype  # of activations and the cache
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
-    group: Group | None = None  # the ranks, if the layers and `head` are one rank's share
+    communicator: Communicator | None = None  # the ranks, if the layers and `head` are one rank's share
 
     @property
     def hidden_size(self) -> int:
@@ -70,17 +70,23 @@ class Decoder:
             self.layers, caches, batch.layer_groups, norms[1:], strict=True
         ):
             x = layer.attention(x, cache, pages[group])
-            if self.group:
-                x = self.group.sum(x)
+            if self.communicator:
+                x = self.communicator.sum(x)
             x, residual = layer.feed_forward(
-                x, residual, layer.feed_forward_norm, after, self.residual_scale, batch.live, self.group
+                x,
+                residual,
+                layer.feed_forward_norm,
+                after,
+                self.residual_scale,
+                batch.live,
+                self.communicator,
             )
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size] float32. Its rows may be strided."""
         logits = kernels.linear(hidden, self.head, out_dtype=torch.float32, prefetch=True)
-        return (self.group.join_columns(logits) if self.group else logits)[:, : self.vocab_size]
+        return (self.communicator.join_columns(logits) if self.communicator else logits)[:, : self.vocab_size]
 
 
 def _holdings(part: object) -> Iterator[tuple[object, int]]:

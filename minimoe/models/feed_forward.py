@@ -3,7 +3,7 @@
 Both fuse with the residual additions and norms on either side of them. So each takes the attention's
 result `x`, not yet added to `residual`, and returns the next layer's normed input and the new residual.
 `scale` multiplies whatever is added to the residual. In a split model, each rank computes a part of the
-result, and `group` sums the parts before that addition.
+result, and `communicator` sums the parts before that addition.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from minimoe import kernels
 from minimoe.kernels.types import PackedWeights, Router
-from minimoe.models.group import Group
+from minimoe.models.communicator import Communicator
 from minimoe.models.parts import Norm
 
 
@@ -29,13 +29,13 @@ class Dense:
         after: Norm,
         scale: float,
         live: Tensor,
-        group: Group | None,
+        communicator: Communicator | None,
     ) -> tuple[Tensor, Tensor]:
         x, residual = kernels.add_rms_norm(x, residual, before.weight, before.eps, scale=scale)
         x = kernels.grouped_linear(x, self.gate_up, prefetch=True)
         x = kernels.grouped_linear(x, self.down, prefetch=True)
         return kernels.add_rms_norm(
-            group.sum(x) if group else x, residual, after.weight, after.eps, scale=scale
+            communicator.sum(x) if communicator else x, residual, after.weight, after.eps, scale=scale
         )
 
 
@@ -53,15 +53,16 @@ class Experts:
         after: Norm,
         scale: float,
         live: Tensor,
-        group: Group | None,
+        communicator: Communicator | None,
     ) -> tuple[Tensor, Tensor]:
         x, residual, weights, order = kernels.add_norm_route(
             x, residual, before.weight, before.eps, self.router, scale=scale, live=live, prefetch=True
         )
+        # No prefetch: this launch must wait for the router, since the later ones read its results early.
         x = kernels.grouped_linear(x, self.gate_up, order.offsets, order.source)
         x = kernels.grouped_linear(x, self.down, order.offsets, prefetch=True)
-        if group:
-            x = group.sum(kernels.unpermute(x, order.rows, weights))
+        if communicator:
+            x = communicator.sum(kernels.unpermute(x, order.rows, weights))
             return kernels.add_rms_norm(x, residual, after.weight, after.eps, scale=scale)
         return kernels.unpermute_add_rms_norm(
             x, order.rows, weights, residual, after.weight, after.eps, scale=scale, prefetch=True

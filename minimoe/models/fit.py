@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from minimoe.models.files import CheckpointError
+from minimoe.checkpoint.files import CheckpointError
 
 
 def _host_bytes() -> int:

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
+from minimoe.checkpoint.config import Config
+from minimoe.checkpoint.files import read_json
+from minimoe.checkpoint.headers import Stored, read_headers
+from minimoe.checkpoint.tensors import Checkpoint
 from minimoe.models.builder import Builder
-from minimoe.models.checkpoint import Checkpoint
-from minimoe.models.config import Config
+from minimoe.models.communicator import Communicator
 from minimoe.models.decoder import Decoder
 from minimoe.models.families import FAMILIES
-from minimoe.models.files import read_json
 from minimoe.models.fit import require_room
-from minimoe.models.group import Group
-from minimoe.models.headers import Stored, read_headers
 from minimoe.models.split import Split
 from minimoe.models.weights import Weights, read_quantization
 
@@ -25,14 +25,14 @@ def load_model(
     folder: str | Path,
     device: torch.device,
     dtype: torch.dtype | None = None,
-    group: Group | None = None,
+    communicator: Communicator | None = None,
     *,
     fp8_activations: bool = False,
 ) -> Decoder:
     """Load a checkpoint, having checked all of it first. On "meta", build from config.json alone.
 
     `dtype` is that of activations and the cache: bfloat16 by default, or float32 on the CPU. With a
-    `group`, of a size that `check_split` allows, only this rank's share is read.
+    `communicator`, of a size that `check_split` allows, only this rank's share is read.
     """
     folder, dtype = Path(folder), dtype or torch.bfloat16
     if dtype != torch.bfloat16 and (dtype != torch.float32 or device.type == "cuda"):
@@ -44,16 +44,16 @@ def load_model(
     if fp8_activations and quantization != "fp8":
         raise ValueError(f"fp8_activations needs an FP8 checkpoint, and {folder} holds none")
     if device.type == "meta":
-        return _build(folder, None, device, dtype, Split(group), fp8_activations=fp8_activations)
+        return _build(folder, None, device, dtype, Split(communicator), fp8_activations=fp8_activations)
     headers = read_headers(folder)
 
     def survey(split: Split) -> int:
         return _build(folder, headers, _META, dtype, split, survey=True).nbytes
 
-    whole, own = Split(None), Split(group)
+    whole, own = Split(None), Split(communicator)
     nbytes = survey(whole)  # checks the other ranks' tensors too
-    wider = ((n, survey(Split(Group(0, n)))) for n in whole.sizes() if n > own.size)
-    require_room(survey(own) if group else nbytes, device, wider)
+    wider = ((n, survey(Split(Communicator(0, n)))) for n in whole.sizes() if n > own.size)
+    require_room(survey(own) if communicator else nbytes, device, wider)
     decoder = _build(folder, headers, device, dtype, own, fp8_activations=fp8_activations)
     if device.type == "cuda":
         torch.cuda.synchronize(device)

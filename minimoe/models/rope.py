@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from minimoe.models.config import Config
+from minimoe.checkpoint.config import Config
 
 
 @dataclass(frozen=True)

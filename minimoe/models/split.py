@@ -1,53 +1,17 @@
 """Which part of each dimension a rank holds, and how many ranks a model can be split over."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from minimoe.models.group import Group
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """Indices `start` to `stop` of a dimension of size `whole`. In a shape, it has only those read."""
-
-    whole: int
-    start: int
-    stop: int
-
-    @staticmethod
-    def of(dim: "Dim") -> "Span":
-        return dim if isinstance(dim, Span) else Span(dim, 0, dim)
-
-    def __mul__(self, factor: int) -> "Span":
-        return Span(self.whole * factor, self.start * factor, self.stop * factor)
-
-    @property
-    def indices(self) -> range:
-        return range(self.start, self.stop)
-
-    def within(self, first: int, count: int) -> "Span":
-        """The overlap with `count` indices from `first` on, as a span of those."""
-        return Span(count, *(min(max(index - first, 0), count) for index in (self.start, self.stop)))
-
-    def blocks(self, size: int) -> "Span":
-        """The blocks of `size` indices that it touches."""
-        first = self.start // size
-        return Span(-(-self.whole // size), first, -(-self.stop // size) if self.indices else first)
-
-
-Dim = int | Span
-
-
-def held(dim: Dim) -> int:
-    return dim.stop - dim.start if isinstance(dim, Span) else dim
+from minimoe.checkpoint.spans import Span
+from minimoe.models.communicator import Communicator
 
 
 class Split:
     """Cuts dimensions for one rank, and notes what each cut demands of the number of ranks."""
 
-    def __init__(self, group: Group | None) -> None:
-        self.group = group
-        self.rank, self.size = (group.rank, group.size) if group else (0, 1)
+    def __init__(self, communicator: Communicator | None) -> None:
+        self.communicator = communicator
+        self.rank, self.size = (communicator.rank, communicator.size) if communicator else (0, 1)
         self._demands: dict[str, Callable[[int], bool]] = {}
         self._most = 1
 

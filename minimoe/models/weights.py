@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from minimoe import kernels
+from minimoe.checkpoint.config import Config
+from minimoe.checkpoint.files import CheckpointError
+from minimoe.checkpoint.spans import Dim, Span, held
+from minimoe.checkpoint.tensors import Checkpoint, Parts
 from minimoe.kernels.types import PackedWeights, SwiGLU
-from minimoe.models.checkpoint import Checkpoint, Shapes
-from minimoe.models.config import Config
-from minimoe.models.files import CheckpointError
 from minimoe.models.parts import Linear
-from minimoe.models.split import Dim, Span, held
 
 FP8_BLOCK = 128  # rows and columns that share a scale in a checkpoint
 _FP8_ROWS = 8  # rows that share one once read: finer, so that matrices can be joined
@@ -63,12 +63,12 @@ class Weights:
     def vector(self, name: str, size: Dim, dtype: torch.dtype | None = None) -> Tensor:
         return self.checkpoint.read(name, (size,), dtype or self.dtype)
 
-    def plain(self, parts: Shapes, *, spare_rows: int = 0, scratch: bool = False) -> Tensor:
+    def plain(self, parts: Parts, *, spare_rows: int = 0, scratch: bool = False) -> Tensor:
         """Read unquantised matrices, one below the other. Stored bf16 is never widened."""
         narrow = all(self.checkpoint.dtype(name) == torch.bfloat16 for name in parts)
         return self._join(parts, torch.bfloat16 if narrow else self.dtype, spare_rows, scratch)
 
-    def matrix(self, parts: Shapes, *, spare_rows: int = 0, scratch: bool = True) -> Matrix:
+    def matrix(self, parts: Parts, *, spare_rows: int = 0, scratch: bool = True) -> Matrix:
         """Read plain or FP8 matrices, one below the other. `scratch` says that they will be packed."""
         first = next(iter(parts))
         stored = self.checkpoint.dtype(first)
@@ -125,14 +125,14 @@ class Weights:
             return Linear(matrix.values, bias)
         return Linear(self.pack(matrix.stack(1), None if bias is None else bias[None]))
 
-    def _join(self, parts: Shapes, dtype: torch.dtype, spare_rows: int, scratch: bool) -> Tensor:
+    def _join(self, parts: Parts, dtype: torch.dtype, spare_rows: int, scratch: bool) -> Tensor:
         rows = sum(math.prod(map(held, shape[:-1])) for shape in parts.values())
         columns = held(next(iter(parts.values()))[-1])
         out = self.checkpoint.empty((rows + spare_rows, columns), dtype, scratch=scratch)
         self.checkpoint.fill(out, parts)
         return out
 
-    def _fp8_scales(self, parts: Shapes, spare_rows: int) -> Tensor:
+    def _fp8_scales(self, parts: Parts, spare_rows: int) -> Tensor:
         shapes, repeats = {}, []
         for name, (*groups, height, width) in parts.items():
             if (rows := held(height)) % _FP8_ROWS:

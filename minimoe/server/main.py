@@ -15,9 +15,9 @@ from types import FrameType
 import uvicorn
 from starlette.applications import Starlette
 
+from minimoe.checkpoint.files import resolve
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import check_integer, check_number
-from minimoe.models.files import resolve
 from minimoe.server.app import create_app
 from minimoe.server.dispatch import Dispatcher
 from minimoe.server.jobs import ServedModel

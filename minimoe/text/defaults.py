@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from minimoe.checkpoint.files import CheckpointError, read_json
 from minimoe.engine.params import SamplingParams
-from minimoe.models.files import CheckpointError, read_json
 
 _FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

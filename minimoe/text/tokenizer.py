@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from minimoe.models.files import CheckpointError, read_json
+from minimoe.checkpoint.files import CheckpointError, read_json
 from minimoe.text.messages import Message, fit_to_template
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from minimoe.engine.params import SamplingParams
-from minimoe.models.group import Group
+from minimoe.models.communicator import Communicator
 from tests.checkpoints import write_checkpoint
 from tests.engine.accuracy import TOP, check_answers
 from tests.engine.drive import run, runner_of, start
@@ -43,7 +43,7 @@ def test_two_ranks_that_share_the_card_are_within_the_bf16_bound(family, tmp_pat
     folder = write_checkpoint(tmp_path, family, gpu=True, **MODELS[family])
     engine = start(folder, device="cuda:0", tensor_parallel_size=2, **SMALL)
     try:
-        assert runner_of(engine).model.group.backend.name() == "gloo"
+        assert runner_of(engine).model.communicator.backend.name() == "gloo"
         answers = run(engine, requests(logprobs=TOP, prompt_logprobs=TOP), staggered=True)
     finally:
         engine.close()
@@ -51,18 +51,18 @@ def test_two_ranks_that_share_the_card_are_within_the_bf16_bound(family, tmp_pat
 
 
 def test_the_graphs_hold_the_collectives_of_an_nccl_group(tmp_path, monkeypatch):
-    calls, original = Counter(), Group._run
+    calls, original = Counter(), Communicator._run
 
     def counted(group, collective, *arguments):
         calls[collective, torch.cuda.is_current_stream_capturing()] += 1
         original(group, collective, *arguments)
 
-    monkeypatch.setattr(Group, "_run", counted)
+    monkeypatch.setattr(Communicator, "_run", counted)
     folder = write_checkpoint(tmp_path, "gpt_oss", gpu=True, **MODELS["gpt_oss"])
     engine = start(folder, device="cuda", as_rank=True, enable_prefix_caching=False, **SMALL)
     try:
         runner = runner_of(engine)
-        assert runner.model.group.backend.name() == "nccl"
+        assert runner.model.communicator.backend.name() == "nccl"
         assert calls["allreduce", True] == 2 * len(runner.model.layers) * len(runner.shapes.graphed())
         assert calls["_allgather_base", True] == calls["broadcast", True] == len(runner.shapes.rows)
 

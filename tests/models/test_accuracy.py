@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from minimoe import LLM, SamplingParams
-from minimoe.models.files import CheckpointError, resolve
+from minimoe.checkpoint.files import CheckpointError, resolve
 from tests.checkpoints import FAMILIES, GRANITE, load_reference, reference_logprobs, write_checkpoint
 from tests.models.driver import IDS
 

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
+from minimoe.checkpoint.files import CheckpointError, resolve
+from minimoe.checkpoint.reader import Reader
 from minimoe.cli import main
 from minimoe.models import fit
-from minimoe.models.files import CheckpointError, resolve
-from minimoe.models.reader import Reader
 from tests.checkpoints import FP8, write_checkpoint
 from tests.models.driver import edit_config, edit_tensors, load, shard
 

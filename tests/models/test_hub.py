@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, hf_api
 
-from minimoe.models.files import CheckpointError, resolve
+from minimoe.checkpoint.files import CheckpointError, resolve
+from minimoe.models.loader import check_config
 from tests.checkpoints import write_checkpoint
 from tests.models.driver import edit_config, load, shard
 
@@ -94,7 +95,7 @@ def test_only_needed_files_are_downloaded_and_the_cache_works_offline(hub, monke
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     edit_config(hub.folder, rope_scaling={"rope_type": "longrope"})
     with pytest.raises(CheckpointError, match="longrope"):
-        resolve(NAME)
+        resolve(NAME, check=check_config)
     assert "model.safetensors" not in hub.fetched
 
 

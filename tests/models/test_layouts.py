@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks import synth_checkpoint
-from minimoe.models import reader
-from minimoe.models.files import resolve
+from minimoe.checkpoint import reader
+from minimoe.checkpoint.files import resolve
 from tests.checkpoints import FAMILIES, YARN, load_reference, small_config, write_checkpoint
 from tests.models.driver import edit_config, edit_tensors, load, logprobs, shard
 

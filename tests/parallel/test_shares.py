@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from benchmarks.synth_checkpoint import CONFIGS
 from minimoe import LLM, SamplingParams
+from minimoe.checkpoint.headers import read_headers
 from minimoe.engine.precompile import compile_model
 from minimoe.engine.ranks import Place
 from minimoe.engine.ranks.link import Link
 from minimoe.kernels import jit
-from minimoe.models.group import Group
-from minimoe.models.headers import read_headers
+from minimoe.models.communicator import Communicator
 from minimoe.models.loader import check_split, load_model
 from tests.checkpoints import FAMILIES, small_config, write_checkpoint
 from tests.engine.drive import run, start
@@ -56,7 +56,7 @@ def test_shares_add_up_to_the_model(split, tmp_path):
     size, family, changes = SPLITS[split]
     folder = write_checkpoint(tmp_path, family, **changes)
     check_split(folder, size)
-    shares = [load_model(folder, CPU, torch.float32, Group(rank, size)) for rank in range(size)]
+    shares = [load_model(folder, CPU, torch.float32, Communicator(rank, size)) for rank in range(size)]
     assert max(share.nbytes for share in shares) < load(folder).nbytes  # and none fails while others wait
 
     def score(decoder):
@@ -78,7 +78,7 @@ def test_only_what_every_rank_needs_is_read_twice(family, tmp_path, monkeypatch)
 
     monkeypatch.setattr(os, "preadv", counted)
     for rank in range(2):
-        load_model(folder, CPU, group=Group(rank, 2))
+        load_model(folder, CPU, communicator=Communicator(rank, 2))
     repeated = ("embed_tokens", "layernorm", "model.norm", ".gate.", ".router.", "_a_proj")
     repeated += ("q_norm", "k_norm") if family == "qwen3_moe" else ()
     for name, tensor in read_headers(folder).items():
@@ -87,8 +87,10 @@ def test_only_what_every_rank_needs_is_read_twice(family, tmp_path, monkeypatch)
 
 
 def test_one_rank_calls_no_collective_unless_it_is_asked_to(tmp_path, monkeypatch):
-    calls, original = [], Group._run
-    monkeypatch.setattr(Group, "_run", lambda *arguments: (calls.append(arguments[1]), original(*arguments)))
+    calls, original = [], Communicator._run
+    monkeypatch.setattr(
+        Communicator, "_run", lambda *arguments: (calls.append(arguments[1]), original(*arguments))
+    )
     folder, request = write_checkpoint(tmp_path, "olmoe"), ([1, 2, 3], SamplingParams(max_tokens=4, seed=0))
     alone = run(start(folder, dtype="float32", tensor_parallel_size=1), [request])
     assert not calls
@@ -103,7 +105,7 @@ def test_a_rank_checks_the_tensors_of_the_others_too(tmp_path):
     with edit_tensors(folder) as tensors:
         del tensors["model.layers.1.block_sparse_moe.experts.3.w2.weight"]
     with pytest.raises(ValueError, match=r"lacks the tensor .*experts\.3\.w2"):
-        load_model(folder, CPU, group=Group(0, 2))
+        load_model(folder, CPU, communicator=Communicator(0, 2))
 
 
 def test_messages_of_any_length_arrive_in_order():
@@ -148,10 +150,10 @@ def test_a_share_too_large_for_its_card_names_the_sizes_that_fit(
     size, room_for, sizes, tmp_path, monkeypatch
 ):
     folder = write_checkpoint(tmp_path, "mixtral")
-    free = load_model(folder, CPU, group=Group(0, room_for)).nbytes
+    free = load_model(folder, CPU, communicator=Communicator(0, room_for)).nbytes
     monkeypatch.setattr("minimoe.models.fit._gpu_bytes", lambda device: free)
     with pytest.raises(ValueError, match=f"does not fit.*tensor_parallel_size of {sizes}$"):
-        load_model(folder, torch.device("cuda"), group=Group(0, size) if size > 1 else None)
+        load_model(folder, torch.device("cuda"), communicator=Communicator(0, size) if size > 1 else None)
 
 
 @pytest.mark.parametrize("size", [0, -1, 1.5, "2", True, None])

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoTokenizer
 
-from minimoe.models.files import CheckpointError, resolve
+from minimoe.checkpoint.files import CheckpointError, resolve
 from minimoe.text.defaults import sampling_defaults
 from minimoe.text.messages import fit_to_template
 from minimoe.text.tokenizer import Tokenizer

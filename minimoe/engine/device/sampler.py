@@ -49,8 +49,8 @@ class Sampler:
             part = slice(first, min(first + SLICE, rows))
             if report := self._sample_slice(part, SamplingInputs(*(t[part] for t in inputs)), edits):
                 reports.append(report)
-        if self._model.group:  # only rank 0 knows the edits
-            self._model.group.broadcast(self._inputs.last_tokens)
+        if self._model.communicator:  # only rank 0 knows the edits
+            self._model.communicator.broadcast(self._inputs.last_tokens)
         return reports
 
     def score(self, hidden: Tensor, score: Score) -> list[Logprobs]:

@@ -17,14 +17,14 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from minimoe.checkpoint.files import read_json, resolve
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.ranks import Place
 from minimoe.engine.ranks.link import Link, launcher_store, open_store
 from minimoe.engine.scheduling.step import Edits
 from minimoe.engine.startup import choose_device, start
-from minimoe.models.files import read_json, resolve
-from minimoe.models.loader import check_split
+from minimoe.models.loader import check_config, check_split
 
 _INTS, _FLOATS = np.empty(0, np.int32), np.empty(0, np.float32)
 _NO_EDITS = Edits(_INTS, _INTS, _FLOATS, _FLOATS, _INTS, _INTS, _INTS, 0)
@@ -40,7 +40,7 @@ def follow(model: str, options: EngineOptions, place: Place, port: int | None = 
     logging.getLogger("minimoe").setLevel(logging.ERROR)  # rank 0 gives the same notes
     if port is None:  # or this rank would wait for a rank 0 that has refused
         check_split(resolve(model, weights=False), place.size)
-    device, folder = choose_device(options, place.local_rank), resolve(model)
+    device, folder = choose_device(options, place.local_rank), resolve(model, check=check_config)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     link = Link(launcher_store() if port is None else open_store(port), place, device)

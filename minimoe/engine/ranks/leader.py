@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from minimoe.checkpoint.files import resolve
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.ranks import Place, launched_place
@@ -18,7 +19,6 @@ from minimoe.engine.ranks.follower import settings
 from minimoe.engine.ranks.link import Link, launcher_store, open_store
 from minimoe.engine.scheduling.step import Edits, Result, Step
 from minimoe.engine.startup import Started, start
-from minimoe.models.files import resolve
 from minimoe.models.loader import check_split
 
 _PATIENCE = 10  # seconds, for threads that end as soon as the other ranks have

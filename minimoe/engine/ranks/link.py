@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from minimoe.engine.ranks import Place
-from minimoe.models.group import Group
+from minimoe.models.communicator import Communicator
 
 _LOOPBACK = "127.0.0.1"
 _ARRIVAL_SECONDS = 1800
@@ -63,8 +63,8 @@ class Link:
         self.shares_card = bool(card) and len({store.get(key) for key in keys}) < size
         self._hosts = _gloo(store, place)
         self._nccl = _nccl(store, place) if card and not self.shares_card else None  # it refuses to share
-        self.group = Group(rank, size, self._nccl or self._hosts)
-        self._host_group = Group(rank, size, self._hosts)
+        self.group = Communicator(rank, size, self._nccl or self._hosts)
+        self._host_group = Communicator(rank, size, self._hosts)
 
     def send(self, message: object) -> None:
         """From rank 0 to all others."""

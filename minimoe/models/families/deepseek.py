@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from minimoe.checkpoint.spans import Dim, held
 from minimoe.kernels.types import Gating
-from minimoe.models.attention import LatentAttention
+from minimoe.models.attention import MLA
 from minimoe.models.builder import Builder
 from minimoe.models.decoder import Decoder
 from minimoe.models.feed_forward import Dense, Experts
 from minimoe.models.parts import Norm
-from minimoe.models.split import Dim, held
 from minimoe.models.weights import FP8_BLOCK
 
 _INNER_EPS = 1e-6  # of the norms inside attention, whatever rms_norm_eps says
@@ -59,7 +59,7 @@ def _build(builder: Builder, gating: Gating) -> Decoder:
         raise config.error("topk_group", f"there are only {gating.groups} groups")
     gating = replace(gating, shared=config.size("n_shared_experts", 0, least=0))
 
-    def layer(index: int, name: str) -> tuple[LatentAttention, Dense | Experts]:
+    def layer(index: int, name: str) -> tuple[MLA, Dense | Experts]:
         attention, mlp = _attention(builder, f"{name}.self_attn"), f"{name}.mlp"
         if index < config.size("first_k_dense_replace", 0, least=0):
             return attention, builder.dense(mlp, config.size("intermediate_size"))
@@ -72,7 +72,7 @@ def _build(builder: Builder, gating: Gating) -> Decoder:
     return builder.decoder(layer)
 
 
-def _attention(builder: Builder, name: str) -> LatentAttention:
+def _attention(builder: Builder, name: str) -> MLA:
     config, weights, hidden = builder.config, builder.weights, builder.hidden
     own = builder.split.heads(config.size("num_attention_heads"))
     heads, latent = held(own), config.size("kv_lora_rank")
@@ -116,7 +116,7 @@ def _attention(builder: Builder, name: str) -> LatentAttention:
 
     kv_up = weights.dequantized(f"{name}.kv_b_proj.weight", own * (unrotated + value), latent)
     key_up, value_up = kv_up.view(heads, -1, latent).split([unrotated, value], 1)
-    return LatentAttention(
+    return MLA(
         down=weights.linear(down, bias),
         q_up=q_up,
         latent_norm=norm("kv_a_layernorm", latent),

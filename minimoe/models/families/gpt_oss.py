@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from minimoe.checkpoint.spans import Span
 from minimoe.kernels.types import Gating, PackedWeights, SwiGLU
-from minimoe.models.attention import GroupedAttention
+from minimoe.models.attention import GQA
 from minimoe.models.builder import Builder
 from minimoe.models.decoder import Decoder
 from minimoe.models.feed_forward import Experts
-from minimoe.models.split import Span
 from minimoe.models.weights import Matrix
 
 _LAYER_TYPES = ("sliding_attention", "full_attention")
@@ -28,7 +28,7 @@ def build(builder: Builder) -> Decoder:
     if len(kinds) != depth or not set(kinds) <= set(_LAYER_TYPES):
         raise config.error("layer_types", f"each of the {depth} layers needs {' or '.join(_LAYER_TYPES)}")
 
-    def layer(index: int, name: str) -> tuple[GroupedAttention, Experts]:
+    def layer(index: int, name: str) -> tuple[GQA, Experts]:
         window = config.size("sliding_window", 128) if kinds[index] == "sliding_attention" else None
         attention = builder.attention(f"{name}.self_attn", window=window, sinks=True)
         router = builder.router(f"{name}.mlp.router", count, gating, bias=True)

@@ -1,7 +1,7 @@
 """GraniteMoE: stacked experts, and a multiplier on embeddings, attention, residuals and logits."""
 
 from minimoe.kernels.types import Gating
-from minimoe.models.attention import GroupedAttention
+from minimoe.models.attention import GQA
 from minimoe.models.builder import Builder
 from minimoe.models.decoder import Decoder
 from minimoe.models.feed_forward import Experts
@@ -12,7 +12,7 @@ def build(builder: Builder) -> Decoder:
     config.setdefaults(rms_norm_eps=1e-6)
     gating = Gating(config.size("num_experts_per_tok"))
 
-    def layer(index: int, name: str) -> tuple[GroupedAttention, Experts]:
+    def layer(index: int, name: str) -> tuple[GQA, Experts]:
         attention = builder.attention(f"{name}.self_attn", scale=config.number("attention_multiplier", 1))
         moe = f"{name}.block_sparse_moe"
         gate = pick(f"{moe}.router.layer.weight", f"{moe}.router.weight").removesuffix(".weight")

@@ -1,7 +1,7 @@
 """Mixtral: an optional window on every layer."""
 
 from minimoe.kernels.types import Gating
-from minimoe.models.attention import GroupedAttention
+from minimoe.models.attention import GQA
 from minimoe.models.builder import Builder
 from minimoe.models.decoder import Decoder
 from minimoe.models.feed_forward import Experts
@@ -13,7 +13,7 @@ def build(builder: Builder) -> Decoder:
     gating = Gating(config.size("num_experts_per_tok"))
     count, inner = config.size("num_local_experts"), config.size("intermediate_size")
 
-    def layer(index: int, name: str) -> tuple[GroupedAttention, Experts]:
+    def layer(index: int, name: str) -> tuple[GQA, Experts]:
         attention = builder.attention(f"{name}.self_attn", window=config.optional_size("sliding_window"))
         renamed = builder.checkpoint.has(f"{name}.mlp.gate.weight")  # by transformers 5
         moe = f"{name}.mlp" if renamed else f"{name}.block_sparse_moe"

@@ -1,7 +1,7 @@
 """OLMoE: norms over the whole query and key projections, and optional clipping."""
 
 from minimoe.kernels.types import Gating
-from minimoe.models.attention import GroupedAttention
+from minimoe.models.attention import GQA
 from minimoe.models.builder import Builder
 from minimoe.models.decoder import Decoder
 from minimoe.models.feed_forward import Experts
@@ -14,7 +14,7 @@ def build(builder: Builder) -> Decoder:
     count = config.size(config.pick("num_experts", "num_local_experts"))
     clip = config.number("clip_qkv") if "clip_qkv" in config else None
 
-    def layer(index: int, name: str) -> tuple[GroupedAttention, Experts]:
+    def layer(index: int, name: str) -> tuple[GQA, Experts]:
         attention = builder.attention(f"{name}.self_attn", qk_norm="projection", clip=clip)
         router = builder.router(f"{name}.mlp.gate", count, gating)
         return attention, builder.experts(f"{name}.mlp.experts", router, config.size("intermediate_size"))

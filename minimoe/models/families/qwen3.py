@@ -1,7 +1,7 @@
 """Qwen3-MoE: norms on each query and key head, and dense layers among the expert ones."""
 
 from minimoe.kernels.types import Gating
-from minimoe.models.attention import GroupedAttention
+from minimoe.models.attention import GQA
 from minimoe.models.builder import Builder
 from minimoe.models.decoder import Decoder
 from minimoe.models.feed_forward import Dense, Experts
@@ -15,7 +15,7 @@ def build(builder: Builder) -> Decoder:
     window = config.optional_size("sliding_window") if config.flag("use_sliding_window") else None
     dense_layers, sparse_step = config.items("mlp_only_layers", int), config.size("decoder_sparse_step", 1)
 
-    def layer(index: int, name: str) -> tuple[GroupedAttention, Dense | Experts]:
+    def layer(index: int, name: str) -> tuple[GQA, Dense | Experts]:
         attention = builder.attention(f"{name}.self_attn", qk_norm="head", window=window)
         if index in dense_layers or (index + 1) % sparse_step:
             return attention, builder.dense(f"{name}.mlp", config.size("intermediate_size"))

@@ -8,7 +8,7 @@ from torch.distributed import distributed_c10d as c10d
 
 
 @dataclass(frozen=True)
-class Group:
+class Communicator:
     """One rank's end of a torch.distributed back end. NCCL's calls go onto the current stream.
 
     With no back end nothing is exchanged, which is enough to size a share and to name its kernels.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from minimoe.models.files import CheckpointError
+from minimoe.checkpoint.files import CheckpointError
 
 _T = TypeVar("_T")
 

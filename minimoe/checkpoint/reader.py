@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from minimoe.models.files import CheckpointError
-from minimoe.models.headers import Stored
+from minimoe.checkpoint.files import CheckpointError
+from minimoe.checkpoint.headers import Stored
 
 _CHUNK = 4 << 20
 _Piece = tuple[Path, int, int]  # file, offset, bytes

@@ -1,10 +1,14 @@
-"""Where each tensor of a checkpoint lies, from the headers of its safetensors files."""
+"""Where each tensor of a checkpoint lies, from the headers of its safetensors files.
+
+The safetensors library does not tell a tensor's offset, which `Reader` needs to read a rank's part of it
+on several threads, and it does not say whether a file that it refuses is cut off or something else.
+"""
 
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minimoe.models.files import CheckpointError, check_content, require_weights, weight_files
+from minimoe.checkpoint.files import CheckpointError, check_content, require_weights, weight_files
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 

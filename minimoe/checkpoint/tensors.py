@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minimoe.models.files import CheckpointError
-from minimoe.models.headers import Stored
-from minimoe.models.reader import Reader
-from minimoe.models.split import Dim, Span, held
+from minimoe.checkpoint.files import CheckpointError
+from minimoe.checkpoint.headers import Stored
+from minimoe.checkpoint.reader import Reader
+from minimoe.checkpoint.spans import Dim, Span, held
 
-Shapes = Mapping[str, tuple[Dim, ...]]  # tensor names, in order, with their shapes
+Parts = Mapping[str, tuple[Dim, ...]]  # tensor names, in order, with their shapes
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _TYPES = {**_FLOATS, "F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8}
 
@@ -63,7 +63,7 @@ class Checkpoint:
         self.fill(out, {name: shape})
         return out
 
-    def fill(self, out: Tensor, parts: Shapes) -> None:
+    def fill(self, out: Tensor, parts: Parts) -> None:
         """Read tensors end to end into the start of the contiguous `out`: of a `Span`, only its part."""
         if self._headers is None:
             return

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -87,10 +88,11 @@ def require_weights(folder: Path) -> None:
     raise CheckpointError(f"{folder} has neither {_SINGLE} nor {_INDEX}; only safetensors weights are read")
 
 
-def resolve(model: str, *, weights: bool = True) -> Path:
+def resolve(model: str, *, weights: bool = True, check: Callable[[Path], None] | None = None) -> Path:
     """Return the local folder of a folder or Hub name, downloading what is not cached yet.
 
-    With `weights=False`, only the config, generation config and tokenizer files are needed.
+    With `weights=False`, only the config, generation config and tokenizer files are needed. `check`
+    is given the folder once those are there, so that it can refuse a model before gigabytes are fetched.
     """
     folder = Path(model).expanduser()
     if folder.suffix.lower() == ".gguf" and not folder.is_dir():
@@ -100,7 +102,7 @@ def resolve(model: str, *, weights: bool = True) -> Path:
     if not model or not folder.is_dir():
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII):
             raise CheckpointError(f"{model!r} is neither a folder nor a Hub name such as owner/model")
-        folder = _from_hub(model, weights)
+        folder = _from_hub(model, weights, check)
     if not (folder / "config.json").is_file():
         if found := next(folder.glob("*.gguf"), None):
             raise CheckpointError(f"{found} is a GGUF file, {_NO_GGUF}")
@@ -110,7 +112,7 @@ def resolve(model: str, *, weights: bool = True) -> Path:
     return folder
 
 
-def _from_hub(model: str, weights: bool) -> Path:
+def _from_hub(model: str, weights: bool, check: Callable[[Path], None] | None) -> Path:
     """A complete cached copy is used as it is, so starting needs no network."""
     import huggingface_hub as hub
     from huggingface_hub import errors
@@ -122,7 +124,7 @@ def _from_hub(model: str, weights: bool) -> Path:
             usable = Path(config).parent
             if any((usable / file).is_file() for file in _TOKENIZERS):
                 return usable
-        return _download(model, weights)
+        return _download(model, weights, check)
     except CheckpointError:
         raise
     except Exception as error:  # the Hub's client lets through the errors of whichever HTTP library it uses
@@ -138,7 +140,7 @@ def _from_hub(model: str, weights: bool) -> Path:
         raise CheckpointError(f"{model} {reason}") from None
 
 
-def _download(model: str, weights: bool) -> Path:
+def _download(model: str, weights: bool, check: Callable[[Path], None] | None) -> Path:
     import huggingface_hub as hub
 
     info = hub.model_info(model, timeout=30)
@@ -149,8 +151,7 @@ def _download(model: str, weights: bool) -> Path:
         raise CheckpointError(f"{model} has no config.json")
     folder = Path(hub.snapshot_download(model, allow_patterns=list(_SMALL_FILES)))
     if weights:
-        from minimoe.models.loader import check_config
-
-        check_config(folder)  # refuse what cannot run before fetching gigabytes
+        if check:
+            check(folder)
         hub.snapshot_download(model, revision=folder.name, allow_patterns=list(weight_files(folder)))
     return folder
