@@ -15,6 +15,22 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
+class StateSpec:
+    """One layer's recurrent state: a float32 tensor [states, size]. A request's does not grow."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class StateRows:
+    """Which states a step reads and writes. A state that one row writes is read by no other."""
+
+    sources: Tensor  # [rows]: the state that the row starts from, unless it starts at position 0
+    targets: Tensor  # [rows]: the state that it ends in, or -1
+    snapshots: Tensor  # [tokens]: -1, or one more state that is written after this token
+
+
+@dataclass(frozen=True)
 class Batch:
     """One step's tokens, row after row, as int32 tensors on the device. Tokens and rows may be padded."""
 
@@ -27,4 +43,5 @@ class Batch:
     prefill: bool  # False promises that no row has more than one token
     page_tables: Sequence[Tensor]  # for each page group, [slots, pages]
     locations: Sequence[Tensor]  # for each page group, [tokens]: page * PAGE_SIZE + offset, or -1
-    layer_groups: Sequence[int]  # each layer's page group; a group's layers have one CacheSpec
+    layer_groups: Sequence[int]  # each layer's page group; -1 for a layer that keeps a state
+    states: StateRows | None = None  # if any layer keeps a state
