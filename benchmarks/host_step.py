@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 
 from minimoe.engine.device.inputs import Inputs
-from minimoe.engine.device.shapes import Shapes, pad
+from minimoe.engine.device.sizes import StepSizes
 from minimoe.engine.limits import Limits
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.scheduling.loop import Loop
@@ -24,16 +24,18 @@ from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.engine.scheduling.step import Edits, Result, Step
 from minimoe.kernels.types import PAGE_SIZE
 
-LIMITS, SHAPES, WINDOWS = Limits(200_000, 32_768), Shapes(1792, 16384), (128, None)
+LIMITS, SIZES, WINDOWS = Limits(200_000, 32_768), StepSizes(1792, 16384), (128, None)
 
 
 class NoModel:
     def __init__(self) -> None:
-        self.inputs = Inputs(SHAPES, len(WINDOWS), LIMITS.max_model_len, torch.device("cpu"))
+        self.inputs = Inputs(SIZES, len(WINDOWS), LIMITS.max_model_len, torch.device("cpu"))
         self.sent = 0.0
 
     def forward(self, step: Step) -> None:
-        self.inputs.send(step, SHAPES.of(sum(step.counts), len(step.counts)), pad(step.sampled, SHAPES.rows))
+        self.inputs.send(
+            step, SIZES.of(sum(step.counts), len(step.counts)), SIZES.pad(step.sampled, SIZES.rows)
+        )
         self.sent = time.perf_counter()
 
     def sample(self, step: Step, edits: Edits | None) -> Callable[[], Result]:
@@ -41,8 +43,8 @@ class NoModel:
 
 
 def main() -> None:
-    pool = PagePool(150_000, Paging(PAGE_SIZE, WINDOWS, SHAPES.budget), prefix_caching=True)
-    scheduler, runner = Scheduler(pool, SHAPES.slots, LIMITS.vocab_size), NoModel()
+    pool = PagePool(150_000, Paging(PAGE_SIZE, WINDOWS, SIZES.budget), prefix_caching=True)
+    scheduler, runner = Scheduler(pool, SIZES.slots, LIMITS.vocab_size), NoModel()
     loop = Loop(scheduler, runner, overlap=True)
 
     def run(requests: int, prompt: int, new: int) -> tuple[float, float]:

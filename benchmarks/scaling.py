@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from minimoe.engine.device.shapes import Shape
+from minimoe.engine.device.sizes import StepSize
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.startup import load
 from minimoe.kernels import jit
@@ -52,7 +52,7 @@ def figures(folder: Path, size: int) -> list[str]:
     counts, sent = [], []
     for rows in ROWS:
         ring.sent.clear()
-        runner.run_model(Shape(rows, False))
+        runner.run_model(StepSize(rows, False))
         runner.sampler.sample(rows)
         counts.append(len(ring.sent))
         sent.append(f"{sum(ring.sent) / 1e6:,.1f}")

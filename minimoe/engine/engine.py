@@ -1,8 +1,8 @@
 """The engine: token ids in, token ids out."""
 
 import weakref
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -15,7 +15,7 @@ from minimoe.engine.ranks.leader import Leader
 from minimoe.engine.scheduling.loop import Loop
 from minimoe.engine.scheduling.request import Request
 from minimoe.engine.scheduling.scheduler import Scheduler
-from minimoe.engine.startup import choose_device, start
+from minimoe.engine.startup import Ranks, choose_device, start
 from minimoe.models.loader import check_config
 
 
@@ -33,10 +33,15 @@ class Engine:
         self._leader = leader = Leader(model, self.device, options) if split else None
         self.folder = resolve(model, check=check_config)
         on_gpu = self.device.type == "cuda"
-        self._on_device: AbstractContextManager = torch.cuda.device(self.device) if on_gpu else nullcontext()
-        with self._on_device:
-            runner, pool, self.limits = (leader.start if leader else start)(self.folder, self.device, options)
-        self._scheduler = Scheduler(pool, runner.shapes.slots, self.limits.vocab_size)
+        # On a stream of its own, steps stay in order whichever streams the callers are in.
+        self._stream = torch.cuda.Stream(self.device) if on_gpu else None
+        with self._on_device():
+            if leader:
+                started = leader.start(self.folder, self.device, options)
+            else:
+                started = start(self.folder, self.device, options, Ranks())
+        runner, pool, self.limits = started
+        self._scheduler = Scheduler(pool, runner.sizes.slots, self.limits.vocab_size)
         self._loop = Loop(self._scheduler, leader or runner, overlap=on_gpu)
         self._free = weakref.finalize(self, (leader or runner).close)
         self._free.atexit = leader is not None  # its threads must end before the interpreter does
@@ -49,6 +54,7 @@ class Engine:
         *,
         choice: int = 0,
         constraint: Constraint | None = None,
+        client: Hashable = None,
     ) -> None:
         """Queue one sequence, or raise `ValueError`. Under one seed, each `choice` samples differently.
 
@@ -67,7 +73,7 @@ class Engine:
         If this raises, Ctrl-C included, every request ends with an error in the next call.
         """
         self._check_open()
-        with self._on_device, torch.inference_mode():
+        with self._on_device(), torch.inference_mode():
             return self._loop.turn()
 
     @property
@@ -82,6 +88,14 @@ class Engine:
     def close(self) -> None:
         """Free the weights and the cache now, rather than when the engine is collected."""
         self._free()
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+        else:
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                yield
 
     def _check_open(self) -> None:
         if not self._free.alive:

@@ -12,10 +12,9 @@ from minimoe.checkpoint.files import read_json
 from minimoe.engine.device import warmup
 from minimoe.engine.device.memory import GIB, GpuBudget
 from minimoe.engine.device.runner import Runner
-from minimoe.engine.device.shapes import Shapes
+from minimoe.engine.device.sizes import StepSizes
 from minimoe.engine.limits import Limits
 from minimoe.engine.options import EngineOptions
-from minimoe.engine.ranks.link import Link
 from minimoe.engine.scheduling.pages import PagePool, Paging
 from minimoe.kernels import jit
 from minimoe.kernels.types import PAGE_SIZE
@@ -24,6 +23,21 @@ from minimoe.models.loader import load_model
 
 _log = logging.getLogger("minimoe")
 _CPU_CACHE_BYTES = 4 * GIB  # reserved, and resident only as it fills
+
+
+class Ranks:
+    """What start-up needs of the ranks that a model is split over. This class stands for a lone one."""
+
+    communicator: Communicator | None = None
+    shares_card = False
+    first_on_machine = True
+
+    def least(self, number: int) -> int:
+        """The least of all ranks' numbers."""
+        return number
+
+    def barrier(self) -> None:
+        self.least(0)
 
 
 class Started(NamedTuple):
@@ -51,11 +65,11 @@ def choose_device(options: EngineOptions, local_rank: int = 0) -> torch.device:
 
 
 def load(
-    folder: Path, device: torch.device, options: EngineOptions, group: Communicator | None = None
+    folder: Path, device: torch.device, options: EngineOptions, communicator: Communicator | None = None
 ) -> tuple[Runner, Limits]:
     """Load the model, and apply the options that do not depend on memory."""
     dtype = None if options.dtype in (None, "auto") else getattr(torch, str(options.dtype))
-    model = load_model(folder, device, dtype, group, fp8_activations=options.fp8_activations)
+    model = load_model(folder, device, dtype, communicator, fp8_activations=options.fp8_activations)
     length = options.max_model_len or model.max_positions
     if length > model.max_positions:
         raise ValueError(f"max_model_len is {length}, and the model has {model.max_positions} positions")
@@ -64,20 +78,19 @@ def load(
     slots = min(options.max_num_seqs or slots, budget)  # a running request takes a token of every step
     ends = tuple(token for token in _end_tokens(folder) if 0 <= token < model.vocab_size)
     limits = Limits(model.vocab_size, length, min(Limits.max_logprobs, model.vocab_size), ends)
-    return Runner(model, Shapes(slots, budget), length), limits
+    return Runner(model, StepSizes(slots, budget, padded=device.type != "cpu"), length), limits
 
 
-def start(folder: Path, device: torch.device, options: EngineOptions, link: Link | None = None) -> Started:
-    """Start the whole model or, with a `link`, this rank's share while the other ranks start theirs."""
+def start(folder: Path, device: torch.device, options: EngineOptions, ranks: Ranks) -> Started:
+    """Start this rank's share of the model, while any other ranks start theirs."""
     if device.type == "cuda":
-        return _start_on_gpu(folder, device, options, link)
-    runner, limits = load(folder, device, options, link.group if link else None)
+        return _start_on_gpu(folder, device, options, ranks)
+    runner, limits = load(folder, device, options, ranks.communicator)
     return _add_cache(runner, limits, options, _CPU_CACHE_BYTES)
 
 
-def _start_on_gpu(folder: Path, device: torch.device, options: EngineOptions, link: Link | None) -> Started:
-    graphed = not (link and link.shares_card)
-    if not graphed:
+def _start_on_gpu(folder: Path, device: torch.device, options: EngineOptions, ranks: Ranks) -> Started:
+    if ranks.shares_card:
         if options.kv_cache_tokens is None:
             raise ValueError(
                 f"ranks that share {device} need kv_cache_tokens: for a GPU each, leave device out"
@@ -85,20 +98,19 @@ def _start_on_gpu(folder: Path, device: torch.device, options: EngineOptions, li
         _log.warning(f"The ranks share {device}, over Gloo and without graphs: that is slower than one rank")
     start, budget = time.perf_counter(), GpuBudget(options.gpu_memory_utilization)
     try:
-        runner, limits = load(folder, device, options, link.group if link else None)
+        runner, limits = load(folder, device, options, ranks.communicator)
         loaded = time.perf_counter()
-        kernels = _compile(runner, link)
+        kernels = _compile(runner, ranks)
         built = time.perf_counter()
         needed, weights = budget.measure(runner, limits.max_logprobs), runner.model.nbytes
         room = (budget.allowed if options.kv_cache_tokens is None else budget.free) - needed
-        if link:  # the scheduler's page numbers serve every rank
-            room = link.least(room)
+        room = ranks.least(room)  # the scheduler's page numbers serve every rank
         _log.info(
             f"GPU memory: {budget.free / GIB:.1f} GiB free; weights take {weights / GIB:.1f}, "
             f"steps and graphs {(needed - weights) / GIB:.1f}, and {room / GIB:.1f} is left for the cache"
         )
         started = _add_cache(runner, limits, options, room)
-        if graphed:
+        if not ranks.shares_card:
             warmup.capture_graphs(runner)
     except torch.OutOfMemoryError as error:
         raise ValueError(
@@ -112,30 +124,28 @@ def _start_on_gpu(folder: Path, device: torch.device, options: EngineOptions, li
     return started
 
 
-def _compile(runner: Runner, link: Link | None) -> int:
+def _compile(runner: Runner, ranks: Ranks) -> int:
     """Compile the kernels that the disk cache lacks, and count all. A machine's first rank goes first."""
-    if link:
-        link.barrier()  # NCCL would time out on a rank that is still reading
+    ranks.barrier()  # NCCL would time out on a rank that is still reading
     with jit.collecting() as kernels:
         warmup.rehearse(runner)
     for first in (True, False):
-        if first == (not link or link.place.local_rank == 0):
+        if first == ranks.first_on_machine:
             jit.build(kernels, jit.target(runner.device).arch)
-        if link:
-            link.barrier()
+        ranks.barrier()
     return len(kernels)
 
 
 def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int) -> Started:
     """Allocate the cache that was asked for, or what `room` bytes hold, and fit the context to it."""
     layout, length = runner.layout, limits.max_model_len
-    paging, groups = Paging(PAGE_SIZE, layout.windows, runner.shapes.budget), len(layout.windows)
+    paging, tables = Paging(PAGE_SIZE, layout.windows, runner.sizes.budget), len(layout.windows)
     if options.kv_cache_tokens is None:
-        pages = min(max(room, 0) // layout.page_bytes, runner.shapes.slots * groups * -(-length // PAGE_SIZE))
+        pages = min(max(room, 0) // layout.page_bytes, runner.sizes.slots * tables * -(-length // PAGE_SIZE))
     else:
-        pages = groups * -(-options.kv_cache_tokens // PAGE_SIZE)
+        pages = tables * -(-options.kv_cache_tokens // PAGE_SIZE)
         if runner.device.type == "cuda" and pages * layout.page_bytes > room:
-            most = max(room, 0) // layout.page_bytes // groups * PAGE_SIZE
+            most = max(room, 0) // layout.page_bytes // tables * PAGE_SIZE
             raise ValueError(f"kv_cache_tokens is {options.kv_cache_tokens}, and the GPU has room for {most}")
     longest = paging.longest(pages, length)
     if longest < (options.max_model_len or 1):
@@ -146,7 +156,7 @@ def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int
         )
     runner.caches = layout.allocate(pages)
     size = pages * layout.page_bytes / GIB
-    _log.info(f"KV cache: {size:.2f} GiB, for {pages // groups * PAGE_SIZE:,} tokens in every layer")
+    _log.info(f"KV cache: {size:.2f} GiB, for {pages // tables * PAGE_SIZE:,} tokens in every layer")
     if longest < length:
         _log.info(f"Lowered the context limit from {length:,} to {longest:,} tokens, to fit the cache")
     pool = PagePool(pages, paging, options.enable_prefix_caching)

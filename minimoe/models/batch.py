@@ -41,7 +41,7 @@ class Batch:
     lengths: Tensor  # [rows]: cached tokens of the row, this step's included
     slots: Tensor  # [rows]: the row's line of the page tables
     prefill: bool  # False promises that no row has more than one token
-    page_tables: Sequence[Tensor]  # for each page group, [slots, pages]
-    locations: Sequence[Tensor]  # for each page group, [tokens]: page * PAGE_SIZE + offset, or -1
-    layer_groups: Sequence[int]  # each layer's page group; -1 for a layer that keeps a state
+    page_tables: Sequence[Tensor]  # each [slots, pages]
+    locations: Sequence[Tensor]  # for each page table, [tokens]: page * PAGE_SIZE + offset, or -1
+    layer_tables: Sequence[int]  # each layer's page table; -1 for a layer that keeps a state
     states: StateRows | None = None  # if any layer keeps a state

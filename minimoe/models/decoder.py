@@ -60,14 +60,14 @@ class Decoder:
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """Run one step, writing to each layer's cache. Return the normed hidden states [tokens, hidden]."""
-        planners = dict(zip(batch.layer_groups, self.layers, strict=True))
+        planners = dict(zip(batch.layer_tables, self.layers, strict=True))
         pages = {group: layer.attention.plan(batch, group) for group, layer in planners.items()}
         norms = [*(layer.attention_norm for layer in self.layers), self.norm]
 
         x = kernels.gather_rows(self.embedding, batch.tokens).to(self.dtype)
         x, residual = kernels.add_rms_norm(x, None, norms[0].weight, norms[0].eps, scale=self.embedding_scale)
         for layer, cache, group, after in zip(
-            self.layers, caches, batch.layer_groups, norms[1:], strict=True
+            self.layers, caches, batch.layer_tables, norms[1:], strict=True
         ):
             x = layer.attention(x, cache, pages[group])
             if self.communicator:

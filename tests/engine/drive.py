@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import torch
+
 from minimoe.engine.engine import Engine
 from minimoe.engine.options import EngineOptions
 
@@ -17,11 +19,14 @@ class Answer:
 
 
 def start(folder, *, device="cpu", as_rank=False, **options):
-    """An engine that overlaps its steps on any device, and whose unwritten cache would poison a result."""
+    """An engine that overlaps and pads as on a GPU, and whose unwritten cache would poison a result."""
     engine = Engine(str(folder), EngineOptions(device=device, **options), as_rank=as_rank)
     engine._loop.overlap = True
+    runner_of(engine).sizes.padded |= not engine._leader  # the other ranks would not
     for cache in runner_of(engine).caches:
         cache.fill_(float("nan"))
+    if engine.device.type == "cuda":
+        torch.cuda.synchronize()  # the engine has a stream of its own
     return engine
 
 

@@ -25,9 +25,9 @@ def expected(prompt, count, windows, seed):
     tokens, entries, states = list(prompt), [[] for _ in windows], []
     for position in range(len(prompt) + count):
         state = mix([tokens[position], position])
-        for group, window in enumerate(windows):
-            entries[group].append(state)
-            state = mix(entries[group][-(window or 0) :])
+        for table, window in enumerate(windows):
+            entries[table].append(state)
+            state = mix(entries[table][-(window or 0) :])
         states.append(state)
         if position + 1 == len(tokens):
             tokens.append(mix([state, seed, position + 1]) % VOCAB)
@@ -35,7 +35,7 @@ def expected(prompt, count, windows, seed):
 
 
 class FakeRunner:
-    """Each group is a layer: it stores a hash of the layer before, and reads its window back."""
+    """Each table is a layer: it stores a hash of the layer before, and reads its window back."""
 
     def __init__(self, windows):
         self.windows = windows
@@ -47,22 +47,22 @@ class FakeRunner:
         self.steps.append(step)
         self.seeds |= {admission.slot: admission.seed for admission in step.admissions}
         pages = iter(step.pages)
-        for group, slot, first, count in step.page_runs:
-            self.table |= {(group, slot, first + i): next(pages) for i in range(count)}
+        for table, slot, first, count in step.page_runs:
+            self.table |= {(table, slot, first + i): next(pages) for i in range(count)}
         decoding = sum(step.counts) - len(step.tokens)
         ids = [self.last[slot] for slot in step.slots[:decoding]] + list(step.tokens)
         rows = zip(step.slots, step.counts, step.lengths, strict=True)
         places = [(slot, position) for slot, count, end in rows for position in range(end - count, end)]
         self.states = [mix([token, position]) for token, (_, position) in zip(ids, places, strict=True)]
-        for group, window in enumerate(self.windows):
+        for table, window in enumerate(self.windows):
             for place, state in zip(places, self.states, strict=True):
-                self.cache[self.locate(group, *place)] = state
+                self.cache[self.locate(table, *place)] = state
             for i, (slot, position) in enumerate(places):
                 seen = range(position + 1)[-(window or 0) :]
-                self.states[i] = mix([self.cache[self.locate(group, slot, p)] for p in seen])
+                self.states[i] = mix([self.cache[self.locate(table, slot, p)] for p in seen])
 
-    def locate(self, group, slot, position):
-        return self.table[group, slot, position // PAGE], position % PAGE
+    def locate(self, table, slot, position):
+        return self.table[table, slot, position // PAGE], position % PAGE
 
     def sample(self, step, edits):
         tokens, end = [], 0

@@ -31,8 +31,8 @@ def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypat
         runner, _ = load(tmp_path, torch.device("meta"), EngineOptions(fp8_activations=fp8))
         for _ in range(40):
             tokens = round(2 ** draw.uniform(0, 14))
-            rows = draw.randint(1, min(tokens, runner.shapes.slots))
-            hidden = runner.run_model(runner.shapes.of(tokens, rows))
+            rows = draw.randint(1, min(tokens, runner.sizes.slots))
+            hidden = runner.run_model(runner.sizes.of(tokens, rows))
             runner.sampler.score(hidden, Score(0, [0] * min(tokens, 700), draw.randint(0, 128)))
         warmup.run_largest_step(runner, 128)
     assert len(used) > 15 and not used - built

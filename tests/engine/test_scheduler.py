@@ -109,7 +109,7 @@ def test_a_hit_reaches_the_last_shared_page_but_never_the_last_token(windows, sh
 
 def test_pages_behind_a_window_are_freed():
     engine = FakeEngine(pages=60, windows=(None, 8))
-    assert engine.limits.max_model_len == 200  # 50 pages in one group, and a few in the other
+    assert engine.limits.max_model_len == 200  # 50 pages in one table, and a few in the other
     engine.add(0, [1] * 100, SamplingParams(max_tokens=100))
     assert len(engine.drain()) == 100
 

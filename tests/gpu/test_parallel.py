@@ -63,8 +63,8 @@ def test_the_graphs_hold_the_collectives_of_an_nccl_group(tmp_path, monkeypatch)
     try:
         runner = runner_of(engine)
         assert runner.model.communicator.backend.name() == "nccl"
-        assert calls["allreduce", True] == 2 * len(runner.model.layers) * len(runner.shapes.graphed())
-        assert calls["_allgather_base", True] == calls["broadcast", True] == len(runner.shapes.rows)
+        assert calls["allreduce", True] == 2 * len(runner.model.layers) * len(runner.sizes.graphed())
+        assert calls["_allgather_base", True] == calls["broadcast", True] == len(runner.sizes.rows)
 
         calls.clear()
         graphed = run(engine, requests(), staggered=True)

@@ -43,6 +43,24 @@ def test_graphs_give_what_direct_launches_give(folder):
     assert run(engine, batch) + run(engine, batch[:30], staggered=True) == graphed
 
 
+def test_steps_do_not_follow_the_callers_stream(folder):
+    batch, streams = requests(30, 100), [torch.cuda.Stream(), torch.cuda.Stream()]
+    with torch.cuda.stream(streams[0]):
+        engine = start(folder, kv_cache_tokens=4096, enable_prefix_caching=False, **SMALL)
+    expected, step = run(engine, batch), engine.step
+
+    def step_in_a_busy_stream():
+        streams.reverse()
+        with torch.cuda.stream(streams[0]):
+            torch.cuda._sleep(random.randrange(4_000_000))  # cycles
+            outputs = step()
+            assert torch.cuda.current_stream() == streams[0]
+        return outputs
+
+    engine.step = step_in_a_busy_stream
+    assert run(engine, batch) == expected
+
+
 class EvenTokens:
     finished = False
 

@@ -42,7 +42,7 @@ def logprobs(decoder, ids=IDS, cuts=(), padding=0):
             prefill=end - start > 1,
             page_tables=[ints([pages])] * len(groups),
             locations=[ints(locations + [-1] * padding)] * len(groups),
-            layer_groups=[groups.index(spec) for spec in specs],
+            layer_tables=[groups.index(spec) for spec in specs],
         )
         logits.append(decoder.logits(decoder.forward(batch, caches)[: end - start]))
     return torch.cat(logits).log_softmax(-1).cpu()

@@ -12,8 +12,8 @@ from benchmarks.synth_checkpoint import CONFIGS
 from minimoe import LLM, SamplingParams
 from minimoe.checkpoint.headers import read_headers
 from minimoe.engine.precompile import compile_model
-from minimoe.engine.ranks import Place
 from minimoe.engine.ranks.link import Link
+from minimoe.engine.ranks.place import Place
 from minimoe.kernels import jit
 from minimoe.models.communicator import Communicator
 from minimoe.models.loader import check_split, load_model

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minimoe import kernels
-from minimoe.engine.device.shapes import Shape, Shapes
+from minimoe.engine.device.sizes import StepSize, StepSizes
 from minimoe.engine.device.transfer import staging, upload
 from minimoe.engine.scheduling.step import Step
 from minimoe.kernels.types import PAGE_SIZE
@@ -36,7 +36,7 @@ class ForwardInputs(NamedTuple):
     positions: Any  # [tokens]
     sources: Any  # [tokens]: where in the buffer each token's id is
     picks: Any  # [tokens]: the sampled row that takes this token's hidden state
-    locations: Any  # [groups * tokens, each group's aligned]
+    locations: Any  # [tables * tokens, each table's aligned]
     places: Any  # [room]: where in the flat page tables each new page goes
     pages: Any  # [room]
     uploaded: Any  # [tokens]: the ids that the host sends
@@ -53,25 +53,25 @@ class SamplingInputs(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, shapes: Shapes, groups: int, max_length: int, device: torch.device) -> None:
-        self._slots, self._groups, self._device = shapes.slots, groups, device
-        self._anchor = (1 + _SAMPLING_LINES) * _align(shapes.slots)
-        size = self._anchor + _layout(shapes.budget, shapes.slots, groups).uploaded.stop
-        self.buffer = torch.zeros(size, dtype=torch.int32, device=device)
-        self.last_tokens = self.buffer[: shapes.slots]
-        table = (groups, shapes.slots, -(-max_length // PAGE_SIZE))
-        self.page_tables = torch.zeros(table, dtype=torch.int32, device=device)
-        self._host_tables = np.zeros(table, np.int32)
-        self._settings = np.zeros((4, shapes.slots), np.int32)  # the first four sampling lines, by slot
-        self._seeds = np.zeros(shapes.slots, np.int64)
-        self._counting = np.arange(size, dtype=np.int32)
+    def __init__(self, sizes: StepSizes, tables: int, max_length: int, device: torch.device) -> None:
+        self._slots, self._tables, self._device = sizes.slots, tables, device
+        self._anchor = (1 + _SAMPLING_LINES) * _align(sizes.slots)
+        words = self._anchor + _layout(sizes.budget, sizes.slots, tables).uploaded.stop
+        self.buffer = torch.zeros(words, dtype=torch.int32, device=device)
+        self.last_tokens = self.buffer[: sizes.slots]
+        extent = (tables, sizes.slots, -(-max_length // PAGE_SIZE))
+        self.page_tables = torch.zeros(extent, dtype=torch.int32, device=device)
+        self._host_tables = np.zeros(extent, np.int32)
+        self._settings = np.zeros((4, sizes.slots), np.int32)  # the first four sampling lines, by slot
+        self._seeds = np.zeros(sizes.slots, np.int64)
+        self._counting = np.arange(words, dtype=np.int32)
 
-    def send(self, step: Step, shape: Shape, sampled: int) -> None:
-        """Enqueue the upload of a step, padded to `shape` and to `sampled` rows of logits."""
+    def send(self, step: Step, size: StepSize, sampled: int) -> None:
+        """Enqueue the upload of a step, padded to `size` and to `sampled` rows of logits."""
         if step.admissions:
             self._admit(step)
         slots, counts, lengths = np.array((step.slots, step.counts, step.lengths), np.int32)
-        layout = _layout(shape.tokens, self._slots, self._groups)
+        layout = _layout(size.tokens, self._slots, self._tables)
         before, after = _SAMPLING_LINES * _align(sampled), layout.uploaded.stop
         pinned = staging(before + after, self._device)
         host = pinned.numpy()
@@ -85,10 +85,10 @@ class Inputs:
         self._fill_forward(forward, self._anchor + layout.uploaded.start, step, slots, counts, lengths)
         self.buffer[self._anchor - before : self._anchor + after].copy_(pinned, non_blocking=True)
 
-    def forward(self, shape: Shape) -> ForwardInputs:
+    def forward(self, size: StepSize) -> ForwardInputs:
         section = self.buffer[self._anchor :]
-        views = ForwardInputs(*(section[part] for part in _layout(shape.tokens, self._slots, self._groups)))
-        return views._replace(locations=views.locations.view(self._groups, -1)[:, : shape.tokens].unbind())
+        views = ForwardInputs(*(section[part] for part in _layout(size.tokens, self._slots, self._tables)))
+        return views._replace(locations=views.locations.view(self._tables, -1)[:, : size.tokens].unbind())
 
     def sampling(self, sampled: int) -> SamplingInputs:
         section = self.buffer[self._anchor - _SAMPLING_LINES * _align(sampled) : self._anchor]
@@ -99,8 +99,8 @@ class Inputs:
         return SamplingInputs(temperature, top_k, top_p, min_p, seeds, positions, slots)
 
     def _fill_pages(self, to: ForwardInputs, step: Step) -> None:
-        group, slot, first, count = np.array(step.page_runs).T
-        run_starts = (group * self._slots + slot) * self._host_tables.shape[2] + first
+        table, slot, first, count = np.array(step.page_runs).T
+        run_starts = (table * self._slots + slot) * self._host_tables.shape[2] + first
         entries = np.empty((2, len(step.pages)), np.int32)  # places in the flat table, and pages
         entries[0] = (run_starts - count.cumsum() + count).repeat(count) + np.arange(len(step.pages))
         entries[1] = step.pages
@@ -136,7 +136,7 @@ class Inputs:
         to.picks[ends[: step.sampled] - 1] = self._counting[: step.sampled]
         page, offset = np.divmod(positions, PAGE_SIZE)
         pages = self._host_tables[:, slots.repeat(counts), page]
-        to.locations.reshape(self._groups, -1)[:, :tokens] = pages * PAGE_SIZE + offset
+        to.locations.reshape(self._tables, -1)[:, :tokens] = pages * PAGE_SIZE + offset
         decoding = tokens - len(step.tokens)
         to.sources[:decoding] = slots[:decoding]
         if step.tokens:
@@ -145,13 +145,13 @@ class Inputs:
 
 
 @lru_cache(256)
-def _layout(tokens: int, slots: int, groups: int) -> ForwardInputs:
+def _layout(tokens: int, slots: int, tables: int) -> ForwardInputs:
     """Each forward input's slice of the buffer, counted from the anchor."""
     rows, parts, start = min(tokens, slots), [], 0
-    locations, room = groups * _align(tokens), groups * (rows + tokens // PAGE_SIZE)
-    for size in (1, rows + 1, rows, rows, tokens, tokens, tokens, locations, room, room, tokens):
-        parts.append(slice(start, start + size))
-        start += _align(size)
+    locations, room = tables * _align(tokens), tables * (rows + tokens // PAGE_SIZE)
+    for count in (1, rows + 1, rows, rows, tokens, tokens, tokens, locations, room, room, tokens):
+        parts.append(slice(start, start + count))
+        start += _align(count)
     return ForwardInputs(*parts)
 
 

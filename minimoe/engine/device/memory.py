@@ -39,7 +39,7 @@ class GpuBudget:
         before = torch.cuda.memory_reserved()
         warmup.run_largest_graph_step(runner)
         graphs = (torch.cuda.memory_reserved() - before) * 5 // 4
-        graphs += _GRAPH_BYTES * (len(runner.shapes.graphed()) + len(runner.shapes.rows))
+        graphs += _GRAPH_BYTES * (len(runner.sizes.graphed()) + len(runner.sizes.rows))
         torch.cuda.empty_cache()
         warmup.run_largest_step(runner, max_logprobs)
         torch.cuda.synchronize()

@@ -9,7 +9,7 @@ from minimoe import kernels
 from minimoe.engine.device.cache import CacheLayout
 from minimoe.engine.device.inputs import Inputs
 from minimoe.engine.device.sampler import Logprobs, Sampler, entries
-from minimoe.engine.device.shapes import Shape, Shapes, pad
+from minimoe.engine.device.sizes import StepSize, StepSizes
 from minimoe.engine.device.transfer import download
 from minimoe.engine.scheduling.step import Edits, Result, Step
 from minimoe.models.batch import Batch
@@ -19,27 +19,27 @@ from minimoe.models.decoder import Decoder
 class Runner:
     """Starts with a cache of one page, which is enough to warm up, and without graphs."""
 
-    def __init__(self, model: Decoder, shapes: Shapes, max_length: int) -> None:
-        self.model, self.shapes, self.device = model, shapes, model.device
+    def __init__(self, model: Decoder, sizes: StepSizes, max_length: int) -> None:
+        self.model, self.sizes, self.device = model, sizes, model.device
         self.layout = CacheLayout(model)
         self.caches = self.layout.allocate(1)
-        self.inputs = Inputs(shapes, len(self.layout.windows), max_length, model.device)
-        self.sampler = Sampler(model, self.inputs, shapes.slots)
-        self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}  # by shape, and by count of sampled rows
+        self.inputs = Inputs(sizes, len(self.layout.windows), max_length, model.device)
+        self.sampler = Sampler(model, self.inputs, sizes)
+        self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}  # by size, and by count of sampled rows
         self._scores: list[list[Logprobs]] = []
 
     def forward(self, step: Step) -> None:
-        shape = self.shapes.of(sum(step.counts), len(step.counts))
-        self.inputs.send(step, shape, self._padded_rows(step))
-        if shape in self.graphs and not step.scores:
-            self.graphs[shape].replay()
+        size = self.sizes.of(sum(step.counts), len(step.counts))
+        self.inputs.send(step, size, self.sizes.pad(step.sampled, self.sizes.rows))
+        if size in self.graphs and not step.scores:
+            self.graphs[size].replay()
             self._scores = []
         else:
-            hidden = self.run_model(shape)
+            hidden = self.run_model(size)
             self._scores = [[part.download() for part in self.sampler.score(hidden, s)] for s in step.scores]
 
     def sample(self, step: Step, edits: Edits | None) -> Callable[[], Result]:
-        rows, logprobs = self._padded_rows(step), []
+        rows, logprobs = self.sizes.pad(step.sampled, self.sizes.rows), []
         if rows in self.graphs and edits is None:
             self.graphs[rows].replay()
         elif rows:
@@ -58,9 +58,9 @@ class Runner:
 
         return wait
 
-    def run_model(self, shape: Shape) -> Tensor:
+    def run_model(self, size: StepSize) -> Tensor:
         """Run the step that was last sent. Give the sampler its hidden states, and return all of them."""
-        inputs = self.inputs.forward(shape)
+        inputs = self.inputs.forward(size)
         kernels.scatter_rows(self.inputs.page_tables.view(-1), inputs.places, inputs.pages)
         batch = Batch(
             tokens=kernels.gather_rows(self.inputs.buffer, inputs.sources),
@@ -69,10 +69,10 @@ class Runner:
             starts=inputs.starts,
             lengths=inputs.lengths,
             slots=inputs.slots,
-            prefill=shape.prefill,
+            prefill=size.prefill,
             page_tables=self.inputs.page_tables.unbind(),
             locations=inputs.locations,
-            layer_groups=self.layout.layer_groups,
+            layer_tables=self.layout.layer_tables,
         )
         hidden = self.model.forward(batch, self.caches)
         kernels.scatter_rows(self.sampler.hidden, inputs.picks, hidden)
@@ -85,6 +85,3 @@ class Runner:
         del self.graphs, self.sampler, self.inputs, self.caches, self.model
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
-
-    def _padded_rows(self, step: Step) -> int:
-        return pad(step.sampled, self.shapes.rows) if step.sampled else 0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from minimoe import kernels
 from minimoe.engine.device.inputs import Inputs, SamplingInputs
-from minimoe.engine.device.shapes import ladder, pad
+from minimoe.engine.device.sizes import StepSizes, ladder
 from minimoe.engine.device.transfer import download, upload
 from minimoe.engine.outputs import TokenLogprobs
 from minimoe.engine.scheduling.step import Edits, Score
@@ -38,9 +38,10 @@ def entries(slices: Iterable[Logprobs]) -> list[TokenLogprobs]:
 
 
 class Sampler:
-    def __init__(self, model: Decoder, inputs: Inputs, slots: int) -> None:
+    def __init__(self, model: Decoder, inputs: Inputs, sizes: StepSizes) -> None:
         self._model, self._inputs, self._device = model, inputs, model.device
-        self.hidden = torch.zeros(slots, model.hidden_size, dtype=model.dtype, device=model.device)
+        self._sizes = sizes
+        self.hidden = torch.zeros(sizes.slots, model.hidden_size, dtype=model.dtype, device=model.device)
 
     def sample(self, rows: int, edits: Edits | None = None) -> list[Logprobs]:
         """Sample from the first `rows` of `hidden` into the slots' last tokens. Return wanted logprobs."""
@@ -57,7 +58,7 @@ class Sampler:
         reports = []
         for first in range(0, len(score.targets), SLICE):
             targets = np.array(score.targets[first : first + SLICE], np.int32)
-            index = np.full(pad(len(targets), SLICE_SIZES), -1, np.int32)
+            index = np.full(self._sizes.pad(len(targets), SLICE_SIZES), -1, np.int32)
             index[: len(targets)] = np.arange(len(targets)) + score.first + first
             logits = self._model.logits(kernels.gather_rows(hidden, upload(index, self._device)))
             reports.append(_logprobs(logits[: len(targets)], upload(targets, self._device), score.top))

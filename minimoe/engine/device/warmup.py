@@ -11,18 +11,18 @@ from torch import Tensor
 from minimoe.engine.device.graphs import capture
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.device.sampler import SLICE, SLICE_SIZES
-from minimoe.engine.device.shapes import Shape
+from minimoe.engine.device.sizes import StepSize
 from minimoe.engine.scheduling.step import Edits, Score, Step
 
-# One token on page 0. A step's kernels and memory depend only on the shape that it is padded to.
+# One token on page 0. A step's kernels and memory depend only on the size that it is padded to.
 _STEP = Step([0], [1], [1], array("I", [0]), sampled=1, page_runs=[(0, 0, 0, 1)], pages=[0])
 
 
 def rehearse(runner: Runner) -> None:
     """Call every kernel that any step can, for `jit.collecting` to note."""
-    for shape in (*runner.shapes.eager(), *runner.shapes.graphed()):
-        hidden = _run_model(runner, shape)
-    for rows in runner.shapes.rows:
+    for size in (*runner.sizes.eager(), *runner.sizes.graphed()):
+        hidden = _run_model(runner, size)
+    for rows in runner.sizes.rows:
         runner.sampler.sample(rows, _edits(runner, rows, top=0))
     for count in SLICE_SIZES:
         runner.sampler.score(hidden.new_empty(count, hidden.shape[1]), Score(0, [0] * count, 1))
@@ -30,14 +30,14 @@ def rehearse(runner: Runner) -> None:
 
 def run_largest_graph_step(runner: Runner) -> None:
     """Run, without a graph, what takes the most memory of all that is captured."""
-    _run_model(runner, runner.shapes.graphed()[0])
-    runner.sampler.sample(runner.shapes.slots)
+    _run_model(runner, runner.sizes.graphed()[0])
+    runner.sampler.sample(runner.sizes.slots)
 
 
 def run_largest_step(runner: Runner, max_logprobs: int) -> None:
     """Run what takes the most memory of all: the whole budget, every slot, every kind of logprobs."""
-    slots, budget = runner.shapes.slots, runner.shapes.budget
-    hidden = _run_model(runner, Shape(budget, True))
+    slots, budget = runner.sizes.slots, runner.sizes.budget
+    hidden = _run_model(runner, StepSize(budget, True))
     runner.sampler.score(hidden, Score(0, [0] * min(budget, SLICE), max_logprobs))
     del hidden
     runner.sampler.sample(slots, _edits(runner, slots, max_logprobs))
@@ -45,24 +45,24 @@ def run_largest_step(runner: Runner, max_logprobs: int) -> None:
 
 def capture_graphs(runner: Runner) -> None:
     """Capture every graph, on the cache that the runner will keep, and replay it once to load it."""
-    shapes, row_counts = runner.shapes.graphed(), runner.shapes.rows[::-1]
+    sizes, row_counts = runner.sizes.graphed(), runner.sizes.rows[::-1]
     functions: dict[Hashable, Callable[[], object]] = {
         n: partial(runner.sampler.sample, n) for n in row_counts
     }
-    functions |= {shape: partial(runner.run_model, shape) for shape in shapes}
+    functions |= {size: partial(runner.run_model, size) for size in sizes}
     runner.graphs = capture(functions)
-    for shape in shapes:
-        runner.inputs.send(_STEP, shape, 1)
-        runner.graphs[shape].replay()
+    for size in sizes:
+        runner.inputs.send(_STEP, size, 1)
+        runner.graphs[size].replay()
     for rows in row_counts:
-        runner.inputs.send(_STEP, shapes[-1], rows)
+        runner.inputs.send(_STEP, sizes[-1], rows)
         runner.graphs[rows].replay()
     torch.cuda.synchronize()
 
 
-def _run_model(runner: Runner, shape: Shape) -> Tensor:
-    runner.inputs.send(_STEP, shape, runner.shapes.slots)
-    return runner.run_model(shape)
+def _run_model(runner: Runner, size: StepSize) -> Tensor:
+    runner.inputs.send(_STEP, size, runner.sizes.slots)
+    return runner.run_model(size)
 
 
 def _edits(runner: Runner, count: int, top: int) -> Edits:

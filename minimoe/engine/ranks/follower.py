@@ -20,8 +20,8 @@ import torch
 from minimoe.checkpoint.files import read_json, resolve
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.options import EngineOptions
-from minimoe.engine.ranks import Place
 from minimoe.engine.ranks.link import Link, launcher_store, open_store
+from minimoe.engine.ranks.place import Place
 from minimoe.engine.scheduling.step import Edits
 from minimoe.engine.startup import choose_device, start
 from minimoe.models.loader import check_config, check_split

@@ -14,9 +14,9 @@ import torch
 from minimoe.checkpoint.files import resolve
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.options import EngineOptions
-from minimoe.engine.ranks import Place, launched_place
 from minimoe.engine.ranks.follower import settings
 from minimoe.engine.ranks.link import Link, launcher_store, open_store
+from minimoe.engine.ranks.place import Place, launched_place
 from minimoe.engine.scheduling.step import Edits, Result, Step
 from minimoe.engine.startup import Started, start
 from minimoe.models.loader import check_split

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from minimoe.engine.ranks import Place
+from minimoe.engine.ranks.place import Place
+from minimoe.engine.startup import Ranks
 from minimoe.models.communicator import Communicator
 
 _LOOPBACK = "127.0.0.1"
@@ -37,8 +38,8 @@ def launcher_store() -> dist.Store:
     return dist.PrefixStore(f"minimoe/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-class Link:
-    """One rank's connections: Gloo between the hosts, and `group` between the devices.
+class Link(Ranks):
+    """One rank's connections: Gloo between the hosts, and `communicator` between the devices.
 
     Neither is torch's default group, so a process may hold several engines, and groups of its own.
     `waiting` is called until all ranks have arrived, and may raise.
@@ -60,19 +61,23 @@ class Link:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"not all {size} ranks have started after {_ARRIVAL_SECONDS} seconds")
             time.sleep(0.05)
+        self.first_on_machine = place.local_rank == 0
         self.shares_card = bool(card) and len({store.get(key) for key in keys}) < size
         self._hosts = _gloo(store, place)
         self._nccl = _nccl(store, place) if card and not self.shares_card else None  # it refuses to share
-        self.group = Communicator(rank, size, self._nccl or self._hosts)
-        self._host_group = Communicator(rank, size, self._hosts)
+        self.communicator = Communicator(rank, size, self._nccl or self._hosts)
+        self._host_communicator = Communicator(rank, size, self._hosts)
 
     def send(self, message: object) -> None:
-        """From rank 0 to all others."""
+        """From rank 0 to all others, in one broadcast unless the message is long.
+
+        `dist.broadcast_object_list` takes two for every step, and a group that is registered with torch.
+        """
         data = pickle.dumps(message)
         framed = bytearray(len(data).to_bytes(8, "little") + data).ljust(_BLOCK)
         for part in torch.frombuffer(framed, dtype=torch.uint8).tensor_split([_BLOCK]):
             if len(part):
-                self._host_group.broadcast(part)
+                self._host_communicator.broadcast(part)
 
     def receive(self) -> Any:
         first = self._receive_bytes(_BLOCK)
@@ -81,10 +86,7 @@ class Link:
 
     def least(self, number: int) -> int:
         """The least of all ranks' numbers."""
-        return int(self._host_group.join_columns(torch.tensor([[number]], device="cpu")).min())
-
-    def barrier(self) -> None:
-        self.least(0)
+        return int(self._host_communicator.join_columns(torch.tensor([[number]], device="cpu")).min())
 
     def say_last_words(self, rank: int, words: str) -> None:
         """Make that rank's `await_end` return, if it is still there."""
@@ -111,7 +113,7 @@ class Link:
 
     def _receive_bytes(self, count: int) -> bytearray:
         data = bytearray(count)
-        self._host_group.broadcast(torch.frombuffer(data, dtype=torch.uint8))
+        self._host_communicator.broadcast(torch.frombuffer(data, dtype=torch.uint8))
         return data
 
 

@@ -13,7 +13,7 @@ class Paging:
     """How many pages a request takes. The context limit and admission both come from `needed`."""
 
     page_size: int
-    windows: Sequence[int | None]  # one for each group of layers
+    windows: Sequence[int | None]  # one for each table of layers
     budget: int  # the most tokens in one step
 
     def needed(self, length: int) -> int:
@@ -26,15 +26,15 @@ class Paging:
         """The longest request, up to `limit` tokens, that fits `pages`."""
         return bisect_right(range(1, limit + 1), pages, key=self.needed)
 
-    def first_seen(self, group: int, position: int) -> int:
+    def first_seen(self, table: int, position: int) -> int:
         """The first page that a token at `position` attends to."""
-        window = self.windows[group]
+        window = self.windows[table]
         return 0 if window is None else max(0, position - window + 1) // self.page_size
 
 
 @dataclass(slots=True)
 class Lease:
-    """One request's pages. In group g it holds `pages[g]`, which cover its pages up to `end`."""
+    """One request's pages. In table g it holds `pages[g]`, which cover its pages up to `end`."""
 
     pages: list[list[int]] = field(default_factory=list)
     end: int = 0
@@ -47,7 +47,7 @@ class PagePool:
 
     def __init__(self, total: int, paging: Paging, prefix_caching: bool) -> None:
         self.total, self.paging, self._caching = total, paging, prefix_caching
-        self._tags = [group.to_bytes(2) for group in range(len(paging.windows))]
+        self._tags = [table.to_bytes(2) for table in range(len(paging.windows))]
         self.clear()
 
     def clear(self) -> None:
@@ -69,8 +69,8 @@ class PagePool:
         """
         end = self._longest_hit(lease, tokens, reusable // self.paging.page_size) if self._caching else 0
         hits = [
-            [self._index[digest + tag] for digest in lease.hashes[self._first(group, end) : end]]
-            for group, tag in enumerate(self._tags)
+            [self._index[digest + tag] for digest in lease.hashes[self._first(table, end) : end]]
+            for table, tag in enumerate(self._tags)
         ]
         holders = self._holders
         shared = sum(holders[page] > 0 for pages in hits for page in pages)
@@ -85,7 +85,7 @@ class PagePool:
         return True
 
     def grow(self, lease: Lease, count: int) -> bool:
-        """Add `count` pages to every group, or fail and take nothing."""
+        """Add `count` pages to every table, or fail and take nothing."""
         if count * len(lease.pages) > self.free:
             return False
         blank, holders = self._blank, self._holders
@@ -108,8 +108,8 @@ class PagePool:
                     if self._index.setdefault(key, page) == page:
                         self._keys[page] = key
             lease.published = full
-        for group, pages in enumerate(lease.pages):
-            if behind := len(pages) - (lease.end - self.paging.first_seen(group, computed)):
+        for table, pages in enumerate(lease.pages):
+            if behind := len(pages) - (lease.end - self.paging.first_seen(table, computed)):
                 self._drop(pages[:behind])
                 del pages[:behind]
 
@@ -119,7 +119,7 @@ class PagePool:
         lease.pages, lease.end = [], 0
 
     def _longest_hit(self, lease: Lease, tokens: "array[int]", limit: int) -> int:
-        """The last page boundary up to `limit` at which each group still has what its window needs."""
+        """The last page boundary up to `limit` at which each table still has what its window needs."""
         index, hashes, end = self._index, lease.hashes, limit
         for tag, window in zip(self._tags, self.paging.windows, strict=True):
             if window is not None:
@@ -133,16 +133,16 @@ class PagePool:
         self._hash(lease, tokens, end)
         while gaps := [
             number
-            for group, tag in enumerate(self._tags)
-            if self.paging.windows[group] is not None
-            for number in range(self._first(group, end), end)
+            for table, tag in enumerate(self._tags)
+            if self.paging.windows[table] is not None
+            for number in range(self._first(table, end), end)
             if hashes[number] + tag not in index
         ]:
             end = min(gaps)
         return end
 
-    def _first(self, group: int, end: int) -> int:
-        return self.paging.first_seen(group, end * self.paging.page_size)
+    def _first(self, table: int, end: int) -> int:
+        return self.paging.first_seen(table, end * self.paging.page_size)
 
     def _hash(self, lease: Lease, tokens: "array[int]", end: int) -> None:
         size, hashes = self.paging.page_size, lease.hashes

@@ -228,10 +228,10 @@ class Scheduler:
         return True
 
     def _announce(self, step: Step, request: Request, count: int) -> None:
-        """Put up to `count` of the request's last pages in each group into the page table."""
-        for group, pages in enumerate(request.lease.pages):
+        """Put up to `count` of the request's last pages in each table into the page table."""
+        for table, pages in enumerate(request.lease.pages):
             if new := min(count, len(pages)):
-                step.page_runs.append((group, request.slot, request.lease.end - new, new))
+                step.page_runs.append((table, request.slot, request.lease.end - new, new))
                 step.pages += pages[-new:]
 
     def _observe(self, request: Request, token: int) -> bool:

@@ -43,7 +43,7 @@ class Step:
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
     sampled: int = 0  # this many leading rows get a next token
     admissions: list[Admission] = field(default_factory=list)
-    page_runs: list[tuple[int, int, int, int]] = field(default_factory=list)  # group, slot, first, count
+    page_runs: list[tuple[int, int, int, int]] = field(default_factory=list)  # table, slot, first, count
     pages: list[int] = field(default_factory=list)  # the page table's new entries, run after run
     scores: list[Score] = field(default_factory=list)
 

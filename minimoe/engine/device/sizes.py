@@ -6,32 +6,41 @@ from typing import NamedTuple
 _LARGEST_MIXED_GRAPH = 2048  # tokens; a larger step outlasts the launching of its kernels
 
 
-class Shape(NamedTuple):
+class StepSize(NamedTuple):
     tokens: int
     prefill: bool  # whether a row may have several tokens
 
 
-class Shapes:
-    def __init__(self, slots: int, budget: int) -> None:
-        self.slots, self.budget = slots, budget
+class StepSizes:
+    """Without `padded`, each step keeps its own size: the CPU would compute the padding."""
+
+    def __init__(self, slots: int, budget: int, padded: bool = True) -> None:
+        self.slots = slots
+        self.budget = budget
+        self.padded = padded
         self.rows = ladder(slots)
         self._mixed = ladder(min(budget, _LARGEST_MIXED_GRAPH), first=16)
 
-    def of(self, tokens: int, rows: int) -> Shape:
-        return Shape(pad(tokens, self._mixed if tokens > rows else self.rows), tokens > rows)
+    def of(self, tokens: int, rows: int) -> StepSize:
+        prefill = tokens > rows
+        return StepSize(self.pad(tokens, self._mixed if prefill else self.rows), prefill)
 
-    def graphed(self) -> list[Shape]:
+    def pad(self, count: int, sizes: list[int]) -> int:
+        """The first of `sizes` that holds `count`, or else `count` itself."""
+        return sizes[bisect_left(sizes, count)] if self.padded and 0 < count <= sizes[-1] else count
+
+    def graphed(self) -> list[StepSize]:
         """Largest first, so that the later graphs fit into the memory of the earlier ones."""
-        shapes = [Shape(n, False) for n in self.rows] + [Shape(n, True) for n in self._mixed]
-        return sorted(shapes, reverse=True)
+        sizes = [StepSize(n, False) for n in self.rows] + [StepSize(n, True) for n in self._mixed]
+        return sorted(sizes, reverse=True)
 
-    def eager(self) -> list[Shape]:
+    def eager(self) -> list[StepSize]:
         """A few larger sizes for each doubling, which between them use every kernel that any does."""
         sizes, size = {self.budget}, self._mixed[-1] + 1
         while size < self.budget:
             sizes.add(size)
             size = size * 7 // 5
-        return [Shape(n, True) for n in sorted(sizes, reverse=True)]
+        return [StepSize(n, True) for n in sorted(sizes, reverse=True)]
 
 
 def ladder(last: int, first: int = 1) -> list[int]:
@@ -41,8 +50,3 @@ def ladder(last: int, first: int = 1) -> list[int]:
         sizes.append(size)
         size += min(size, 8) if size < 32 else min(max(2 ** (size.bit_length() - 3), 16), 128)
     return [*sizes, last]
-
-
-def pad(count: int, sizes: list[int]) -> int:
-    """The first size that holds `count`, or `count` itself if none does."""
-    return sizes[bisect_left(sizes, count)] if count <= sizes[-1] else count
