@@ -17,7 +17,7 @@ import torch
 from operators_cases import FAMILIES, Case, Result, copy_case, product_case
 from operators_timing import time_calls
 
-from minimoe.kernels import jit
+from minimoe.kernels.runtime import jit
 
 CUDA = torch.device("cuda", 0)
 FRESH_BYTES = 1 << 30  # a case takes turns among input sets until it has moved this much

@@ -16,7 +16,7 @@ from torch import Tensor
 from minimoe.engine.device.sizes import StepSize
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.startup import load
-from minimoe.kernels import jit
+from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import PAGE_SIZE
 from minimoe.models.communicator import Communicator
 from minimoe.models.loader import check_split

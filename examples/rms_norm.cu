@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "../minimoe/kernels/norm.cu"
+#include "../minimoe/kernels/norms/norm.cu"
 
 using minimoe::bf16;
 

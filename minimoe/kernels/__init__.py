@@ -4,17 +4,17 @@ An operator given `prefetch=True` reads the inputs that its docstring names whil
 The caller promises that those were written before the latest launch without `prefetch`.
 """
 
-from minimoe.kernels.attention import attention, plan_attention
-from minimoe.kernels.copy import copy
-from minimoe.kernels.grouped import grouped_linear
-from minimoe.kernels.linear import linear
-from minimoe.kernels.norm import add_rms_norm, rms_norm, unpermute, unpermute_add_rms_norm
-from minimoe.kernels.nvrtc import KernelError
-from minimoe.kernels.pack import pack_weights
-from minimoe.kernels.reorder import fold, gather_rows, last_tokens, scatter_rows, unfold
-from minimoe.kernels.rope import rope_and_store, rope_and_store_latent
-from minimoe.kernels.routing import add_norm_route, order_rows, permute, route
-from minimoe.kernels.sampling import adjust_logits, logprobs, mask_logits, sample
+from minimoe.kernels.attention.paged import attention, plan_attention
+from minimoe.kernels.attention.rope import rope_and_store, rope_and_store_latent
+from minimoe.kernels.layout.copy import copy
+from minimoe.kernels.layout.reorder import fold, gather_rows, last_tokens, scatter_rows, unfold
+from minimoe.kernels.norms.norm import add_rms_norm, rms_norm, unpermute, unpermute_add_rms_norm
+from minimoe.kernels.products.grouped import grouped_linear
+from minimoe.kernels.products.linear import linear
+from minimoe.kernels.products.pack import pack_weights
+from minimoe.kernels.routing.routing import add_norm_route, order_rows, permute, route
+from minimoe.kernels.runtime.nvrtc import KernelError
+from minimoe.kernels.sampling.sampling import adjust_logits, logprobs, mask_logits, sample
 from minimoe.kernels.types import PAGE_SIZE, AttentionPlan, Gating, PackedWeights, Router, RowOrder, SwiGLU
 
 __all__ = [

@@ -78,6 +78,10 @@ class PackedWeights:
         return self.fp8_activations and rows >= max(1024, 128 * self.shape[0])
 
     @property
+    def outputs(self) -> int:
+        return self.shape[1] // (2 if self.activation else 1)
+
+    @property
     def nbytes(self) -> int:
         return sum(t.nbytes for t in (self.data, self.scales, self.bias) if t is not None)
 

@@ -24,7 +24,7 @@ def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypat
     built = set()
     monkeypatch.setattr(jit, "build", lambda kernels, arch: built.update(kernels))
     compile_model(str(tmp_path), "sm_90a", fp8_activations=fp8)
-    assert any(kernel.source == "quantize.cu" for kernel in built) == fp8
+    assert any(kernel.source == "products/quantize.cu" for kernel in built) == fp8
 
     draw = random.Random(0)
     with jit.collecting("sm_90a") as used:

@@ -9,7 +9,7 @@ import torch
 
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.precompile import compile_model
-from minimoe.kernels import jit
+from minimoe.kernels.runtime import jit
 from minimoe.models.loader import load_model
 from tests.checkpoints import write_checkpoint
 from tests.engine.drive import run, start
@@ -95,7 +95,9 @@ def test_compiling_ahead_names_the_kernels_that_loading_launches(family, fp8, tm
     compile_model(str(folder), jit.target(card).arch)
     monkeypatch.setattr(jit, "launch", lambda k, *args, **more: (launched.add(k), launch(k, *args, **more)))
     load_model(folder, card)
-    assert {"copy.cu", "pack.cu"} <= {kernel.source for kernel in launched} and not launched - built
+    assert {"layout/copy.cu", "products/pack.cu"} <= {
+        kernel.source for kernel in launched
+    } and not launched - built
 
 
 def free_bytes():

@@ -3,9 +3,11 @@
 import torch
 
 from minimoe import kernels
-from minimoe.kernels import jit
+from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import PAGE_SIZE, Gating, Router, SwiGLU
 from tests.kernels.inputs import FP8
+
+OPERATORS = sorted(name for name in kernels.__all__ if name.islower())
 
 
 def meta(*shape, dtype=torch.bfloat16):

@@ -67,7 +67,7 @@ class PagedStep:
             latent=self.shape.latent,
         )
 
-    def attend(self, operators, plan=None, prefetch=False):
+    def attend(self, operators, plan=None, **options):
         """The output of the live tokens."""
         out = operators.attention(
             self.q,
@@ -76,6 +76,6 @@ class PagedStep:
             scale=self.shape.size**-0.5,
             sinks=self.sinks,
             value_dim=512 if self.shape.latent else None,
-            prefetch=prefetch,
+            **options,
         )
         return out[: self.live]

@@ -11,8 +11,9 @@ import functools
 import torch
 
 from minimoe import kernels
-from minimoe.kernels import jit, reference
+from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import AttentionPlan, Gating, PackedWeights, Router
+from tests.kernels.meta_calls import OPERATORS
 
 
 @contextlib.contextmanager
@@ -38,7 +39,7 @@ def rehearse(arch, monkeypatch):
             assert outline(dry) == outline(result)
         return result
 
-    for name in reference.__all__:
+    for name in OPERATORS:
         monkeypatch.setattr(kernels, name, functools.partial(run_twice, getattr(kernels, name)))
     with jit.collecting(arch) as launched:
         yield

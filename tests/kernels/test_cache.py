@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from minimoe.kernels import cache, jit, nvrtc
+from minimoe.kernels.runtime import cache, jit, nvrtc
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the compiler's wheels are for Linux")
-KERNEL = jit.Kernel("copy.cu", "copy<uint4, uint4, 1, 256, 2>")
+KERNEL = jit.Kernel("layout/copy.cu", "copy<uint4, uint4, 1, 256, 2>")
 ELF = b"\x7fELF"
 
 
@@ -64,8 +64,8 @@ def test_a_damaged_file_is_compiled_again(folder, monkeypatch, damage):
 def test_two_processes_fill_one_folder_at_once(folder, monkeypatch):
     names = [f"copy<uint4, uint4, {rank}, 256, 2>" for rank in range(1, 5)]
     script = (
-        "from minimoe.kernels import cache; print(flush=True); input()\n"
-        f"for name in {names}: cache.cubin(cache.Kernel('copy.cu', name), 'sm_90a')"
+        "from minimoe.kernels.runtime import cache; print(flush=True); input()\n"
+        f"for name in {names}: cache.cubin(cache.Kernel('layout/copy.cu', name), 'sm_90a')"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     processes = [subprocess.Popen([sys.executable, "-c", script], **pipes) for _ in range(2)]
@@ -79,7 +79,7 @@ def test_two_processes_fill_one_folder_at_once(folder, monkeypatch):
         assert process.returncode == 0
     assert len(list(folder.iterdir())) == len(names)
     forbid_compiling(monkeypatch)
-    assert all(cache.cubin(jit.Kernel("copy.cu", name), "sm_90a").startswith(ELF) for name in names)
+    assert all(cache.cubin(jit.Kernel("layout/copy.cu", name), "sm_90a").startswith(ELF) for name in names)
 
 
 def test_a_read_only_folder_still_serves(folder, monkeypatch):
@@ -106,7 +106,7 @@ def test_a_folder_that_cannot_be_written_gives_one_warning(folder, monkeypatch, 
 
 
 def test_a_kernel_that_does_not_compile_is_named(folder):
-    with pytest.raises(jit.KernelError, match=r"copy<uint4> in copy\.cu"):
+    with pytest.raises(jit.KernelError, match=r"copy<uint4> in layout/copy\.cu"):
         jit.build([KERNEL._replace(name="copy<uint4>")], "sm_90a", progress=False)
 
 

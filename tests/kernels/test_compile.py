@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from minimoe import kernels
-from minimoe.kernels import cache, jit, reference
-from tests.kernels.meta_calls import calls
+from minimoe.kernels.runtime import cache, jit
+from tests.kernels.meta_calls import OPERATORS, calls
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the compiler's wheels are for Linux")
 SOURCES = Path(kernels.__file__).parent
@@ -27,10 +27,12 @@ def instances(arch):
 
 def test_the_calls_reach_every_operator_and_every_kernel():
     with jit.collecting("sm_90a"):
-        assert {operator for operator, _ in calls(1)} == set(reference.__all__)
+        assert {operator for operator, _ in calls(1)} == set(OPERATORS)
     pattern = re.compile(r"__global__[^{]*?\bvoid\s+(\w+)")
     written = {
-        (file.name, name) for file in SOURCES.glob("*.cu") for name in pattern.findall(file.read_text())
+        (str(file.relative_to(SOURCES)), name)
+        for file in SOURCES.glob("*/*.cu")
+        for name in pattern.findall(file.read_text())
     }
     assert {(source, name.partition("<")[0]) for source, name in instances("sm_90a")} == written
 

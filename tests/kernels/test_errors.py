@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from minimoe import kernels
-from minimoe.kernels import jit, reference
+from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import PAGE_SIZE, Gating, Router
 from tests.kernels.inputs import FP8
-from tests.kernels.meta_calls import calls, f32, i32, meta, u8
+from tests.kernels.meta_calls import OPERATORS, calls, f32, i32, meta, u8
 
 ANY_LAYOUT = {"copy", "fold", "unfold"}
 
@@ -33,7 +33,7 @@ def tensor_arguments(operator):
         yield from ((place, name, arguments) for place, name in enumerate(names))
 
 
-@pytest.mark.parametrize("operator", reference.__all__)
+@pytest.mark.parametrize("operator", OPERATORS)
 def test_wrong_type(operator):
     for _, name, arguments in tensor_arguments(operator):
         if (operator, name) != ("permute", "x"):  # which moves any type
@@ -41,14 +41,14 @@ def test_wrong_type(operator):
             assert_names(name, operator, arguments | {name: wrong})
 
 
-@pytest.mark.parametrize("operator", reference.__all__)
+@pytest.mark.parametrize("operator", OPERATORS)
 def test_wrong_rank(operator):
     for place, name, arguments in tensor_arguments(operator):
         if place > 0 or operator != "copy":
             assert_names(name, operator, arguments | {name: meta(dtype=arguments[name].dtype)})
 
 
-@pytest.mark.parametrize("operator", sorted(set(reference.__all__) - {"fold", "unfold", "order_rows"}))
+@pytest.mark.parametrize("operator", sorted(set(OPERATORS) - {"fold", "unfold", "order_rows"}))
 def test_wrong_device(operator):
     for place, name, arguments in tensor_arguments(operator):
         if place > 0:
@@ -56,7 +56,7 @@ def test_wrong_device(operator):
             assert_names(name, operator, arguments | {name: on_cpu})
 
 
-@pytest.mark.parametrize("operator", sorted(set(reference.__all__) - ANY_LAYOUT))
+@pytest.mark.parametrize("operator", sorted(set(OPERATORS) - ANY_LAYOUT))
 def test_gaps_in_the_last_dimension(operator):
     for _, name, arguments in tensor_arguments(operator):
         good = arguments[name]

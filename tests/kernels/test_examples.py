@@ -39,7 +39,7 @@ def test_the_cpp_example_runs(tmp_path):
 @needs_nvcc
 def test_one_program_can_include_every_kernel(tmp_path):
     one_of_each = {name.partition("<")[0]: name for _, name in instances("sm_90a")}
-    lines = [f'#include "{source}"' for source in sorted(SOURCES.glob("*.cu"))]
+    lines = [f'#include "{source}"' for source in sorted(SOURCES.rglob("*.cu"))]
     lines += ["namespace minimoe {", "const void* kernels[] = {"]
     lines += [f"reinterpret_cast<const void*>(&{name})," for name in one_of_each.values()]
     program = tmp_path / "program.cu"

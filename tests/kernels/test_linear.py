@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from minimoe import kernels
-from minimoe.kernels import jit, reference
+from minimoe.kernels import reference
+from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import SwiGLU
 from tests.kernels.compare import BF16_OPERAND, FP8_SUMS, TENSOR_CORES, assert_close, assert_equal
 from tests.kernels.inputs import FP8, NAN, choose_experts, expert_weights, ints, randn, sanitized, strided

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from minimoe import kernels
-from minimoe.kernels.reference import product
+from minimoe.kernels.cpu import product
 
 
 @pytest.mark.parametrize("instructions", [True, False], ids=["as-detected", "no-bf16-instructions"])

@@ -70,8 +70,8 @@ __device__ Vector<To, N> convert(const Vector<From, N>& from) {
 
 __device__ inline void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
-// On Hopper a kernel may start while the one before it still runs. This returns when that one's
-// writes are visible; a kernel must call it before it writes anything, or reads what that one wrote.
+// Programmatic dependent launch (PDL): on Hopper a kernel may start while the one before it still runs. This returns
+// when that one's writes are visible; a kernel must call it before it writes anything, or reads what that one wrote.
 __device__ inline void wait_for_inputs() {
 #if MINIMOE_HOPPER
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -73,7 +73,7 @@ __device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from,
                : "memory");
 }
 
-// Has Hopper's copy engine store shared memory, and returns once that has been read.
+// Has TMA, Hopper's copy engine, store shared memory, and returns once that has been read.
 __device__ inline void store_bulk(void* to, uint32_t from, int bytes) {
 #if MINIMOE_HOPPER
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to), "r"(from),
@@ -83,7 +83,7 @@ __device__ inline void store_bulk(void* to, uint32_t from, int bytes) {
 #endif
 }
 
-// Before wgmma or the copy engine reads what cp.async wrote.
+// Before wgmma or TMA reads what cp.async wrote.
 __device__ inline void fence_async_reads() {
 #if MINIMOE_HOPPER
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -167,7 +167,7 @@ struct Ring {
 
   __device__ void release() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty()) : "memory"); }
 
-  // A whole warp adds `bytes` to this stage, before its `publish`. On Hopper the copy engine moves them.
+  // A whole warp adds `bytes` to this stage, before its `publish`. On Hopper TMA moves them.
   __device__ void copy_by_warp(uint32_t to, const uint8_t* from, int bytes, uint64_t policy) const {
 #if MINIMOE_HOPPER
     if (elect_one()) {

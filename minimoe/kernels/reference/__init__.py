@@ -1,7 +1,7 @@
-"""Each operator's twin in plain torch: its specification, its tests' oracle, and the CPU back end.
+"""Each operator's twin in plain torch: its specification, and the oracle of its tests.
 
-Twins take the operators' arguments, on any device, and leave checking them to the operators.
-They compute in float32 and round once, but for the CPU's bf16 products (see product.py).
+Twins take the operators' arguments but `prefetch`, on any device, and leave checking them to the operators.
+They compute in float32 and round once.
 """
 
 from minimoe.kernels.reference.attention import attention, plan_attention
@@ -18,31 +18,3 @@ from minimoe.kernels.reference.routing import (
     unpermute_add_rms_norm,
 )
 from minimoe.kernels.reference.sampling import adjust_logits, logprobs, mask_logits, sample
-
-__all__ = [
-    "add_norm_route",
-    "add_rms_norm",
-    "adjust_logits",
-    "attention",
-    "copy",
-    "fold",
-    "gather_rows",
-    "grouped_linear",
-    "last_tokens",
-    "linear",
-    "logprobs",
-    "mask_logits",
-    "order_rows",
-    "pack_weights",
-    "permute",
-    "plan_attention",
-    "rms_norm",
-    "rope_and_store",
-    "rope_and_store_latent",
-    "route",
-    "sample",
-    "scatter_rows",
-    "unfold",
-    "unpermute",
-    "unpermute_add_rms_norm",
-]

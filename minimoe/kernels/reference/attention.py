@@ -1,13 +1,12 @@
 """Causal attention over the paged cache."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from minimoe.kernels.types import PAGE_SIZE, AttentionPlan
-
-_CPU_SCORES, _GPU_SCORES = 1 << 19, 1 << 26  # held at a time: a long prompt's queries are taken in runs
 
 
 def plan_attention(
@@ -27,35 +26,6 @@ def plan_attention(
     return AttentionPlan(starts, lengths, slots, page_table, window, heads, kv_heads, tokens, latent)
 
 
-def _read(cache: Tensor, pages: Tensor, begin: int, end: int, value_dim: int | None) -> tuple[Tensor, Tensor]:
-    """A request's keys and values from position `begin` to `end`, each [KV heads, positions, D]."""
-    first = begin // PAGE_SIZE
-    held = cache.index_select(0, pages[first : (end - 1) // PAGE_SIZE + 1]).movedim(0, -3)
-    entries = held.to(torch.float32, memory_format=torch.contiguous_format).flatten(-3, -2)
-    entries = entries[..., begin - first * PAGE_SIZE : end - first * PAGE_SIZE, :]
-    if cache.dim() == 3:
-        return entries[None], entries[None, :, :value_dim]
-    return entries[0], entries[1]
-
-
-def _attend(q: Tensor, keys: Tensor, values: Tensor, window: int | None, sinks: Tensor | None) -> Tensor:
-    """Attention of scaled queries [tokens, heads, D] that stand at the last positions of `keys`."""
-    tokens, heads, size = q.shape
-    kv_heads, length, _ = keys.shape
-    scores = (q.transpose(0, 1).reshape(kv_heads, -1, size) @ keys.mT).view(heads, tokens, length)
-    if tokens > 1:
-        ahead = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).triu(1)
-        scores[..., -tokens:].masked_fill_(ahead, -math.inf)
-    if window is not None and length > window:
-        positions = torch.arange(length, device=q.device)
-        scores.masked_fill_(positions[-tokens:, None] - positions >= window, -math.inf)
-    shares = scores.softmax(-1)
-    out = (shares.view(kv_heads, -1, length) @ values).view(heads, tokens, -1)
-    if sinks is not None:  # one more logit, with no value, takes its share
-        out *= torch.sigmoid(scores.logsumexp(-1) - sinks[:, None])[..., None]
-    return out.transpose(0, 1)
-
-
 def attention(
     q: Tensor,
     cache: Tensor,
@@ -64,22 +34,46 @@ def attention(
     scale: float,
     sinks: Tensor | None = None,
     value_dim: int | None = None,
-    prefetch: bool = False,
 ) -> Tensor:
-    """Attend from each row's queries to its cached tokens. A 3-D cache holds latents."""
+    """Attend from each row's queries to its cached tokens."""
     out = q.new_zeros(*q.shape[:2], value_dim or q.shape[2])
+    for start, end, keys, values in cached_rows(cache, plan, value_dim):
+        out[start:end] = attend(q[start:end], keys, values, scale, plan.window, sinks)
+    return out
+
+
+def cached_rows(
+    cache: Tensor, plan: AttentionPlan, value_dim: int | None
+) -> Iterator[tuple[int, int, Tensor, Tensor]]:
+    """Each row's first and end token, and the keys and values that it sees: [KV heads, positions, dim]."""
     starts = plan.starts.tolist()
-    for row, (length, slot) in enumerate(zip(plan.lengths.tolist(), plan.slots.tolist(), strict=True)):
-        start, end = starts[row : row + 2]
+    for start, end, length, slot in zip(
+        starts, starts[1:], plan.lengths.tolist(), plan.slots.tolist(), strict=False
+    ):
         if start == end:
             continue
-        reach = (plan.window or length) - 1  # earlier positions that a query sees
-        begin = max(0, length - (end - start) - reach)
-        keys, values = _read(cache, plan.page_table[slot], begin, length, value_dim)
-        run = max(16, (_CPU_SCORES if q.is_cpu else _GPU_SCORES) // (q.shape[1] * keys.shape[1]))
-        for first in range(start, end, run):
-            last = min(first + run, end)
-            seen = slice(max(0, keys.shape[1] - (end - first) - reach), keys.shape[1] - (end - last))
-            queries = q[first:last].float() * scale
-            out[first:last] = _attend(queries, keys[:, seen], values[:, seen], plan.window, sinks)
-    return out
+        first_page, skipped = divmod(max(0, length - (end - start) - (plan.window or length) + 1), PAGE_SIZE)
+        pages = cache.index_select(0, plan.page_table[slot, first_page : -(-length // PAGE_SIZE)])
+        entries = (
+            pages.movedim(0, -3).to(torch.float32, memory_format=torch.contiguous_format).flatten(-3, -2)
+        )
+        entries = entries[..., skipped : length - first_page * PAGE_SIZE, :]
+        keys, values = (entries[None], entries[None, :, :value_dim]) if plan.latent else entries.unbind()
+        yield start, end, keys, values
+
+
+def attend(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    """Attention of queries [tokens, heads, dim] that stand at the last positions of `keys`."""
+    tokens, heads, dim = q.shape
+    kv_heads, length, _ = keys.shape
+    queries = (q.float() * scale).transpose(0, 1).reshape(kv_heads, -1, dim)
+    scores = (queries @ keys.mT).view(heads, tokens, length)
+    positions = torch.arange(length, device=q.device)
+    age = positions[-tokens:, None] - positions  # [tokens, length]
+    scores.masked_fill_((age < 0) | (age >= (window or length)), -math.inf)
+    out = (scores.softmax(-1).view(kv_heads, -1, length) @ values).view(heads, tokens, -1)
+    if sinks is not None:  # one more logit, with no value, takes its share
+        out *= torch.sigmoid(scores.logsumexp(-1) - sinks[:, None])[..., None]
+    return out.transpose(0, 1)

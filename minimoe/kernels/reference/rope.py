@@ -21,9 +21,6 @@ def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def _store(pages: Tensor, locations: Tensor, entries: Tensor) -> None:
     """Write to `pages` [pages, PAGE_SIZE, ...], skipping negative locations."""
-    if locations.shape[0] == 1 and (location := int(locations)) >= 0:  # a lone token needs no masks
-        pages[divmod(location, PAGE_SIZE)] = entries[0]
-        return
     kept = locations >= 0
     locations = locations[kept]
     pages[locations // PAGE_SIZE, locations % PAGE_SIZE] = entries[kept].to(pages.dtype)
@@ -40,7 +37,6 @@ def rope_and_store(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     clip: float | None = None,
-    prefetch: bool = False,
 ) -> Tensor:
     """Normalise, clip and rotate; store keys and values; return the queries [tokens, heads, D]."""
     _, _, kv_heads, _, size = cache.shape

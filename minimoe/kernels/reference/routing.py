@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minimoe.kernels.reference.copy import gather_rows
 from minimoe.kernels.reference.norm import add_rms_norm
 from minimoe.kernels.types import Gating, Router, RowOrder
-
-_SUMMED = 32  # tokens whose rows are summed at a time, so that they stay in the CPU's cache
 
 
 def _ranks(scores: Tensor) -> Tensor:
@@ -52,7 +51,7 @@ def route(logits: Tensor, gating: Gating, *, live: Tensor | None = None) -> tupl
 
 def order_rows(experts: Tensor, num_experts: int, *, first: int = 0) -> RowOrder:
     """Sort the choices by expert, skipping experts outside `[first, first + num_experts)`."""
-    chosen = experts.cpu().numpy().ravel()  # NumPy's calls cost a fraction of torch's
+    chosen = experts.cpu().numpy().ravel()
     held = (first <= chosen) & (chosen < first + num_experts)
     keys = np.where(held, chosen - first, num_experts)
     choices = keys.argsort(kind="stable")
@@ -69,14 +68,10 @@ def permute(x: Tensor, experts: Tensor, num_experts: int, *, first: int = 0) -> 
 
 
 def _weighted_sum(rows: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    if index.shape[0] > _SUMMED:
-        runs = zip(index.split(_SUMMED), weights.split(_SUMMED), strict=True)
-        return torch.cat([_weighted_sum(rows, *run) for run in runs])
-    skips = index.numel() > 0 and int(index.min()) < 0
-    terms = torch.embedding(rows, index.clamp(min=0) if skips else index).float().mul_(weights.unsqueeze(2))
-    if skips:
-        terms[index < 0] = 0
-    return terms.sum(1)
+    total = rows.new_zeros(len(index), rows.shape[1], dtype=torch.float32)
+    for choice, weight in zip(index.T, weights.T, strict=True):
+        total.addcmul_(gather_rows(rows, choice), weight[:, None])
+    return total
 
 
 def unpermute(rows: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -93,7 +88,6 @@ def unpermute_add_rms_norm(
     eps: float,
     *,
     scale: float = 1.0,
-    prefetch: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`unpermute`, then `add_rms_norm`, with no rounding in between."""
     return add_rms_norm(_weighted_sum(rows, index, weights), residual, weight, eps, scale=scale)
@@ -108,7 +102,6 @@ def add_norm_route(
     *,
     scale: float = 1.0,
     live: Tensor | None = None,
-    prefetch: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, RowOrder]:
     """`add_rms_norm`, float32 router logits of the rounded result, `route` and `order_rows`."""
     y, residual = add_rms_norm(x, residual, weight, eps, scale=scale)

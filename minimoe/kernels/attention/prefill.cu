@@ -1,0 +1,134 @@
+// Paged causal attention for rows of several tokens.
+//
+// A work item is one KV head and a tile of queries; the rows of its products are (query, head of the group)
+// pairs, 64 for each consumer warpgroup. Blocks are persistent. A producer warpgroup gathers pages into a
+// ring. While one consumer is in its softmax, the others keep the tensor cores busy. Those bound it, and
+// with heads of 64 the exponentials do as well.
+#pragma once
+
+#include "../include/attention.cuh"
+
+namespace minimoe {
+
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCount>
+struct PrefillAttention {
+  using Stages = Ring<StageCount>;
+  static constexpr int kGqa = Heads / KvHeads, kPages = Keys / kPageSize, kTileBytes = Keys * Dim * 2;
+  static_assert(!kHopper || Keys != Dim, "ptxas 13.0 then puts the weights in the queries' registers");
+
+  __device__ static Tile<Keys> keys(int stage) { return {aligned_shared() + 2 * stage * kTileBytes}; }
+  __device__ static Tile<Keys> values(int stage) { return {keys(stage).base + kTileBytes}; }
+
+  // Calls f(work, KV head) for this block's items. They are dealt back and forth, as their cost falls.
+  template <class F>
+  __device__ __forceinline__ static void each_item(const AttentionArguments& a, F f) {
+    for (int round = 0;; ++round) {
+      const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+      if (index / KvHeads >= a.items) return;
+      const Work work = a.work[index / KvHeads];
+      if (work.queries == 0) return;
+      f(work, index % KvHeads);
+    }
+  }
+
+  // The 128 threads cover one panel of one page at a time.
+  __device__ static void produce(Stages ring, const AttentionArguments& a) {
+    const int line = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
+    each_item(a, [&](const Work& work, int kv_head) {
+      // The producer is an item ahead of the consumers, who read their queries straight into registers.
+      for (int i = threadIdx.x % 128; i < work.queries * kGqa * Dim / 64; i += 128) {
+        constexpr int kLines = kGqa * Dim / 64;
+        prefetch_line(a.q + (int64_t(work.token + i / kLines) * Heads + kv_head * kGqa) * Dim + i % kLines * 64);
+      }
+      const bf16* own = a.cache + (kv_head * kPageSize + line) * Dim + column;
+#pragma unroll 1
+      for (int first = work.first_page; first < work.end_page; first += kPages, ring.advance()) {
+        const uint32_t page_ids = a.page_table[work.slot][min(first + lane_id() % 8, work.end_page - 1)];
+        const int filled = work.position + work.queries - first * kPageSize - line;
+        ring.acquire();
+#pragma unroll
+        for (int i = 0; i < kPages; ++i) {
+          constexpr uint32_t kHalfPage = KvHeads * kPageSize * Dim;
+          const bf16* from = own + uint64_t(__shfl_sync(kAllLanes, page_ids, i)) * (2 * kHalfPage);
+#pragma unroll
+          for (int panel = 0; panel < Dim; panel += 64) {
+            const uint32_t to = keys(ring.stage).at(line, column) + i * kPageSize * 128 + panel * Keys * 2;
+            copy_async(to, from + panel, i * kPageSize < filled);  // zeros: a zero weight would not cancel a NaN
+            copy_async(to + kTileBytes, from + kHalfPage + panel, i * kPageSize < filled);
+          }
+        }
+        ring.publish();
+      }
+    });
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+  __device__ __forceinline__ static void consume(Stages ring, const AttentionArguments& a) {
+    int first_row = threadIdx.x / 32 * 16 + lane_id() / 4;
+    each_item(a, [&](const Work& work, int kv_head) {
+      const auto head_of = [&](int row) { return kv_head * kGqa + (first_row + 8 * row) % kGqa; };
+      const auto query_of = [&](int row) { return (first_row + 8 * row) / kGqa; };
+      const auto offset_of = [&](int row) {
+        return (int64_t(work.token + min(query_of(row), work.queries - 1)) * Heads + head_of(row)) * Dim;
+      };
+      uint4 q[Dim / 16];
+#pragma unroll
+      for (int i = 0; i < Dim / 16; ++i)
+        q[i] = query_operand(a.q + offset_of(0), true, a.q + offset_of(1), true, 16 * i);
+
+      Softmax softmax;
+      float sums[Dim / 2] = {};
+      const int end = __shfl_sync(kAllLanes, work.end_page, 0) * kPageSize;
+#pragma unroll 1
+      for (int key = __shfl_sync(kAllLanes, work.first_page, 0) * kPageSize; key < end; key += Keys, ring.advance()) {
+        float scores[Keys / 2];
+        ring.wait();
+        fence_async_reads();
+        start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
+        finish_mma<Keys>(scores);
+
+        const bool all_seen = key + Keys - 1 <= work.position && work.position + work.queries - key <= a.window;
+        if (!all_seen) Softmax::mask(scores, key, {work.position + query_of(0), work.position + query_of(1)}, a.window);
+        softmax.weigh<8>(scores, a.scale, sums);
+
+        uint4 weights[kPages];
+#pragma unroll
+        for (int i = 0; i < kPages; ++i) weights[i] = as_operand(scores + 8 * i);
+        start_mma<Dim, true>(sums, weights, values(ring.stage));
+        finish_mma<Dim>(sums);
+        ring.release();
+      }
+
+      asm volatile("" : "+r"(first_row));  // so that addresses are worked out again, not held through the loop
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float sink = fast_exp2(sink_of(a, head_of(row)) - softmax.largest[row]);
+        const float inverse = __fdividef(1.0f, warp_sum<4>(softmax.total[row]) + sink);
+        if (query_of(row) < work.queries)
+          store_row<Dim>(a.out + offset_of(row) + lane_id() % 4 * 2, sums + 2 * row, inverse);
+      }
+    });
+  }
+};
+
+// Shared memory: Stages * 4 * Keys * Dim + 1,024 bytes.
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages>
+__global__ __launch_bounds__(128 * Consumers + 128,
+                             1) void prefill_attention(const __grid_constant__ AttentionArguments a) {
+  using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages>;
+  __shared__ typename Ring<Stages>::Barriers barriers;
+  if (threadIdx.x == 0) barriers.init(128, 128 * Consumers);
+  __syncthreads();
+  wait_for_inputs();
+  start_next_kernel();
+  if (warp_id() >= 4 * Consumers) {
+    set_registers<Consumers == 3 ? 32 : 40>();
+    Attention::produce(Ring<Stages>(barriers), a);
+  } else {
+    set_registers<Consumers == 3 ? 160 : 232>();
+    Attention::consume(Ring<Stages>(barriers), a);
+  }
+}
+
+}  // namespace minimoe

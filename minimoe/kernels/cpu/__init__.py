@@ -1,0 +1,6 @@
+"""The operators that are worth tuning for the CPU. The others run there as `reference` writes them."""
+
+from minimoe.kernels.cpu.attention import attention
+from minimoe.kernels.cpu.linear import grouped_linear, linear, pack_weights
+
+__all__ = ["attention", "grouped_linear", "linear", "pack_weights"]

@@ -1,0 +1,88 @@
+"""The dense product: our kernel for few tokens, and cuBLAS for more."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from minimoe.kernels.products.grouped import grouped_linear
+from minimoe.kernels.runtime import jit
+from minimoe.kernels.runtime.checks import activation_types, check, require
+from minimoe.kernels.runtime.dispatch import divert_cpu, operator
+from minimoe.kernels.types import PackedWeights
+
+_FEW_TOKENS = 16
+_RING_BYTES = 120 * 1024  # too much for two blocks on an SM, yet leaves room for another kernel
+
+
+@operator
+def linear(
+    x: Tensor,
+    weight: Tensor | PackedWeights,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    prefetch: bool = False,
+) -> Tensor:
+    """`x @ weight.T + bias` on bf16, with float32 sums. `out_dtype` may ask for those unrounded.
+
+    `weight` is `[outputs, columns]`, or one packed matrix with its bias inside. `prefetch` covers
+    the weight and the bias.
+    """
+    if isinstance(weight, PackedWeights):
+        require(weight.shape[0] == 1, f"weight must hold one matrix, not {weight.shape[0]}")
+        require(bias is None, "bias must be packed with a packed weight")
+        require(out_dtype in (None, x.dtype), f"out_dtype must be {x.dtype} with a packed weight")
+        return grouped_linear(x, weight, prefetch=prefetch)
+    types = activation_types(x)
+    check("x", x, types, (None, None), x.device, strided=True, aligned=True)
+    check("weight", weight, types, (None, x.shape[1]), x.device, strided=True, aligned=True)
+    check("bias", bias, types, (len(weight),), x.device)
+    require(
+        out_dtype in (None, x.dtype, torch.float32),
+        f"out_dtype must be {x.dtype} or float32, not {out_dtype}",
+    )
+    divert_cpu(x)
+
+    (tokens, columns), outputs, dtype = x.shape, len(weight), out_dtype or x.dtype
+    if x.is_meta and tokens > _FEW_TOKENS:
+        return x.new_empty(tokens, outputs, dtype=dtype)
+    if tokens > _FEW_TOKENS or columns == 0:
+        if dtype == x.dtype:
+            with _float32_sums():
+                return torch.nn.functional.linear(x, weight, bias)
+        product = torch.mm(x, weight.T, out_dtype=dtype)
+        return product if bias is None else product.add_(bias)
+
+    y = x.new_empty(tokens, outputs, dtype=dtype)
+    card = jit.target(x.device)
+    pieces = -(-columns // (16 * 32))  # of a row, for each thread, if there are 16 warps
+    warps = max(4, -(-columns // (pieces * 32)))
+    depth = min(_RING_BYTES, card.shared_bytes - 17 * 1024) // (warps * 512)
+    name = f"linear<{jit.ctype(dtype)}, {columns}, {1 if tokens <= 8 else 2}, {warps}, {depth}>"
+    grid = min(card.sms, -(-outputs // 8)) if tokens else 0
+    arguments = (jit.rows(x), jit.rows(weight), bias, jit.rows(y), tokens, outputs, prefetch)
+    jit.launch(
+        jit.Kernel("products/linear.cu", name),
+        x.device,
+        grid,
+        warps * 32,
+        *arguments,
+        shared=depth * warps * 512,
+    )
+    return y
+
+
+@contextlib.contextmanager
+def _float32_sums() -> Iterator[None]:
+    """By torch's default, cuBLAS may add the parts of a split sum in bf16. Only a global switch forbids it."""
+    matmul = torch.backends.cuda.matmul
+    if not matmul.allow_bf16_reduced_precision_reduction:
+        yield
+        return
+    matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        yield
+    finally:
+        matmul.allow_bf16_reduced_precision_reduction = True

@@ -1,0 +1,99 @@
+"""The rule that chooses the grouped product's kernel and tiles, from the shape and the card."""
+
+import functools
+from typing import NamedTuple
+
+from minimoe.kernels.runtime import jit
+
+_SMS = 132  # an H100's, whatever the card, so that kernels can be compiled without one
+_FEW_ROWS = 8  # the N of one mma.sync: up to here, grouped_few.cu takes the product
+_FEW_TOKEN_BYTES = 64 * 1024  # of shared memory, for that kernel's tokens
+_TOKEN_BYTES = 128  # of one token, in one chunk of 64 columns
+_STAGE_UNIT = 1040  # bytes: a KiB of FP8 weights with their scales
+_STATIC_BYTES = 3072  # of a block's shared memory: barriers, alignment, and what the driver keeps
+_MOST_STAGES = 16
+_MOST_WARPS = 16  # on one strip
+_LOAD_BYTES = (
+    16384  # of chunks that a strip's warp has a share of in flight: more would not fit its registers
+)
+_RESIDENT_WARPS = {2: 28, 3: 28, 4: 33}  # on an SM, by the chunks in flight, as their registers allow
+_DENSE_ROWS = 2048  # up to here, the last round's idle SMs decide a dense product's tiles
+_L2_BYTES = 48  # that one SM reads from the L2 cache in a cycle
+
+
+class Strips(NamedTuple):
+    """How grouped_few.cu is run. All but `tokens` are its template arguments."""
+
+    tokens: int
+    warps: int
+    depth: int
+    blocks: int
+
+
+class Tiling(NamedTuple):
+    """`Tiling` in grouped.cu."""
+
+    tokens: int
+    bands: int
+    split: int
+    chunks: int
+    stages: int
+    blocks: int
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.bands * self.split + (64 if self.tokens <= 32 else 128)
+
+    def stage_bytes(self, chunk_bytes: int, in_fp8: bool = False) -> int:
+        return self.chunks * ((64 if in_fp8 else 128) * self.tokens + self.bands * chunk_bytes)
+
+
+FP8_TILING = Tiling(192, 3, 1, 2, 4, 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tiles(
+    count: int, shape: tuple[int, int, int], chunk_bytes: int, card: jit.Target
+) -> Strips | Tiling:
+    """For `count` rows in all, on a stack of `shape` whose 64 x 64 chunks take `chunk_bytes`."""
+    groups, rows, columns = shape
+    mean, chunks, bands = count / groups, -(-columns // 64), -(-rows // 64)
+    busiest = count if groups == 1 else mean + 3 * mean**0.5  # a group with still more takes several tiles
+
+    def ring(tokens: int, bands: int, stage: int, *, blocks: int = 1, split: int = 1) -> Tiling:
+        """With up to `stage` KiB of weights in a stage.
+
+        The stages fill the SM. If it had room for more blocks, the card would place them unevenly.
+        """
+        most = max(1, stage * _STAGE_UNIT // (bands * chunk_bytes))
+        step = max(n for n in range(1, most + 1) if chunks % n == 0)
+        tiling = Tiling(tokens, bands, split if step % split == 0 else 1, step, 0, blocks)
+        room = card.shared_bytes // blocks - _STATIC_BYTES - 8 * groups - 256 * tokens * (tiling.split - 1)
+        return tiling._replace(stages=max(2, min(_MOST_STAGES, room // tiling.stage_bytes(chunk_bytes))))
+
+    if count <= _FEW_ROWS and _TOKEN_BYTES * chunks <= _FEW_TOKEN_BYTES:
+        tokens = min(max(1, int(busiest)), _FEW_TOKEN_BYTES // (_TOKEN_BYTES * chunks))
+        # Warps for each strip such that all blocks run at once, in the registers that an SM has.
+        blocks = -(-4 * bands * (1 if groups == 1 else max(1, count)) // _SMS)
+        depth = min(4, _LOAD_BYTES // chunk_bytes)
+        resident = _RESIDENT_WARPS[depth]
+        turns = -(-chunks // min(max(3, resident // blocks), _MOST_WARPS))
+        warps = -(-chunks // turns)
+        return Strips(tokens, warps, min(depth, turns), min(blocks, resident // warps))
+    if not card.hopper:
+        return ring(8 if busiest <= 8 else 32 if busiest <= 32 else 64, 2, 8)
+    if groups == 1 and count <= _DENSE_ROWS:
+
+        def cycles(t: Tiling) -> float:
+            """For a chunk of columns, by the tensor cores or by the L2 cache's bandwidth."""
+            rounds = -(-(-(-count // t.tokens) * -(-bands // t.bands)) // _SMS)
+            return rounds * max(2 * t.tokens * t.bands, t.stage_bytes(chunk_bytes) / t.chunks / _L2_BYTES)
+
+        narrow = (ring(tokens, 1, 16, split=2) for tokens in (32, 64))
+        return min(ring(192, 3, 0), ring(256, 2, 0), ring(128, 2, 0), *narrow, key=cycles)
+    # Narrow tiles are bound by the weights' bandwidth, and keep it best with three blocks on an SM.
+    if busiest <= 8:
+        return ring(8, 1, 11, blocks=3)
+    if busiest <= 32:
+        return ring(32, 1, 8, blocks=3)
+    return ring(64, 3, 19) if busiest <= 64 else ring(192, 3, 0)

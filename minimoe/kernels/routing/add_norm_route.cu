@@ -1,0 +1,76 @@
+// Everything between attention and the experts, for few tokens: residual sum, RMSNorm, router logits,
+// top-k and the sort by expert, in one launch instead of four.
+//
+// Block (token, y) norms the token's row, and each of its warps computes one expert's logit from weights
+// that it loaded while the kernel before this one ran. The last block of a token chooses its experts, and
+// the last of those sorts the choices. Latency bounds it.
+#pragma once
+
+#include "../include/gating.cuh"
+#include "../include/order.cuh"
+#include "../include/residual.cuh"
+
+namespace minimoe {
+
+// `arrivals` holds 1 + tokens counters. `logits` and `experts` are scratch.
+template <class W, int Width, class Gate, int Held>
+__global__ __launch_bounds__(256, Width <= 3072 ? 2 : 1) void add_norm_route(
+    Rows<const bf16> x, Rows<const bf16> residual, const W* weight, Rows<bf16> y, Rows<bf16> sum, float scale,
+    float eps, const bf16* router, const bf16* router_bias, typename Gate::Options options, float* logits,
+    float* weights, int* experts, int first_held, RowOrder order, int* arrivals, bool prefetch) {
+  using Row = BlockRow<Width, 8, 256>;
+  constexpr int kPieces = ceil_div(Width, 256);
+  __shared__ Vector<bf16, 8> normed[Width / 8];
+  const int token = blockIdx.x, expert = min(blockIdx.y * 8 + threadIdx.x / 32, Gate::kExperts - 1);
+
+  start_early_or_wait(prefetch);
+  uint4 pieces[kPieces];
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) {
+    const int at = i * 32 + lane_id();
+    pieces[i] = at < Width / 8 ? __ldcg(reinterpret_cast<const uint4*>(router + expert * Width) + at) : uint4{};
+  }
+  const bf16 bias = router_bias ? router_bias[expert] : bf16(0.0f);
+  typename Row::template Loaded<W> gain;
+  gain.read(weight);
+  wait_for_inputs();
+  start_next_kernel();
+
+  typename Row::template Loaded<bf16> input, stream;
+  input.read(x[token]);
+  if (residual) stream.read(residual[token]);
+  Row row;
+  row.add(input, 1.0f);
+  row.join(stream, scale);
+  if (blockIdx.y == 0) row.write(sum[token]);
+  row.normalize(gain, eps);
+  if (blockIdx.y == 0) row.write(y[token]);
+  row.write(&normed[0][0]);
+  __syncthreads();
+
+  float low = 0, high = 0;  // a word's two bf16 widen by a shift and a mask
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) {
+    const int at = i * 32 + lane_id();
+    if (at >= Width / 8) break;
+    const uint4 v = reinterpret_cast<const uint4*>(normed)[at];
+    const uint32_t a[] = {v.x, v.y, v.z, v.w}, b[] = {pieces[i].x, pieces[i].y, pieces[i].z, pieces[i].w};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      low += __uint_as_float(a[j] << 16) * __uint_as_float(b[j] << 16);
+      high += __uint_as_float(a[j] & 0xffff0000u) * __uint_as_float(b[j] & 0xffff0000u);
+    }
+  }
+  const float logit = warp_sum(low + high) + float(bias);
+  logits += token * Gate::kExperts;
+  if (lane_id() == 0) logits[expert] = logit;
+
+  if (!last_to_arrive(arrivals + 1 + token, gridDim.y)) return;
+  __shared__ int lone_experts[Gate::kChoices];
+  if (gridDim.x == 1) experts = lone_experts;  // spares one token the way through the L2 cache
+  if (threadIdx.x < 32) Gate::choose([&](int e) { return __ldcg(logits + e); }, token, options, weights, experts);
+  if (!last_to_arrive(arrivals, gridDim.x)) return;
+  order_chunk<Held, 256>(experts, gridDim.x * Gate::kChoices, Gate::kChoices, first_held, 0, nullptr, order);
+}
+
+}  // namespace minimoe

@@ -1,0 +1,290 @@
+// Sampling and logprobs, with no sort.
+//
+// `summarize` spreads each row over the card: a warp takes a segment of 256 logits and records its maximum,
+// its mass, and its winner under Gumbel noise. One block a row then finishes from the summaries, and goes
+// back only to segments whose maximum matters. The row's overall winner is a fair draw; if the filters keep
+// it, it is also the winner among the kept tokens. If not, neither it nor any smaller logit is kept, so the
+// floor rises and the contest is held again with the same noise. Bandwidth bounds the first kernel, and
+// latency the second.
+#pragma once
+
+#include <cub/block/block_reduce.cuh>
+
+#include "../include/common.cuh"
+
+namespace minimoe {
+
+constexpr int kSegment = 256, kRowThreads = 1024;
+constexpr float kGreedyBelow = 1e-5f;
+
+// A score and a token in one integer, so that the larger has the higher score, and then the lower token.
+using Entry = unsigned long long;
+__device__ inline Entry entry_of(float score, int token) { return Entry(rank_key(score)) << 32 | ~uint32_t(token); }
+__device__ inline int token_of(Entry entry) { return ~uint32_t(entry); }
+
+struct alignas(16) Summary {
+  float largest, mass;  // the mass is relative to the largest
+  Entry winner;
+};
+
+struct Draws {  // one value a row; without temperatures, the summaries are of the plain softmax
+  const float* temperature;
+  const int* top_k;
+  const float *top_p, *min_p;
+  const uint64_t* seeds;
+  const int* positions;
+};
+
+// A row's temperature and noise. The noise depends on the seed, the position and the token alone.
+struct Contest {
+  float scale = kLog2E;  // logits to base-2 exponents
+  bool noisy = false;
+  uint32_t low = 0, high = 0;
+
+  __device__ Contest(const Draws& draws, int row) {
+    if (!draws.temperature || draws.temperature[row] < kGreedyBelow) return;
+    uint64_t z = draws.seeds[row] + uint64_t(draws.positions[row] + 1) * 0x9e3779b97f4a7c15ull;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
+    z = (z ^ z >> 27) * 0x94d049bb133111ebull;
+    z ^= z >> 31;
+    scale = kLog2E / draws.temperature[row], noisy = true, low = z, high = z >> 32;
+  }
+
+  __device__ static uint32_t mix(uint32_t h) {
+    h = (h ^ h >> 16) * 0x85ebca6bu;
+    h = (h ^ h >> 13) * 0xc2b2ae35u;
+    return h ^ h >> 16;
+  }
+
+  __device__ float score(float logit, int token) const {
+    if (!noisy) return logit;
+    // Winners have a small v, where the series is exact and the hardware's logarithm is not.
+    const float v = (float(mix(mix(token ^ low) + high)) + 0.5f) * 0x1p-32f;
+    const float wait = v < 1.0f / 32 ? v * (1.0f + v * (0.5f + v * (1.0f / 3 + v * 0.25f))) : -__logf(1.0f - v);
+    return logit * scale - __log2f(wait);
+  }
+
+  __device__ float mass(float logit, float largest) const {
+    return logit == largest ? 1.0f : fast_exp2((logit - largest) * scale);
+  }
+};
+
+// A lane's share of a segment: tokens lane, lane + 32, ... NaN, and whatever is past the end, reads as -inf.
+__device__ inline void read_segment(const float* logits, int segment, int vocab, float (&values)[kSegment / 32]) {
+#pragma unroll
+  for (int i = 0; i < kSegment / 32; ++i) {
+    const int token = segment * kSegment + i * 32 + lane_id();
+    values[i] = fmaxf(token < vocab ? logits[token] : -kInfinity, -kInfinity);
+  }
+}
+
+// The grid is (rows, ceil(segments / Warps)).
+template <int Warps>
+__global__ __launch_bounds__(Warps * 32) void summarize(Rows<const float> logits, int vocab, Draws draws,
+                                                        Summary* summaries) {
+  const int row = blockIdx.x, segment = blockIdx.y * Warps + warp_id(), segments = ceil_div(vocab, kSegment);
+  wait_for_inputs();
+  start_next_kernel();
+  if (segment >= segments) return;
+  float values[kSegment / 32], largest = -kInfinity, mass = 0, best = -kInfinity;
+  read_segment(logits[row], segment, vocab, values);
+  const Contest contest(draws, row);
+  int winner = segment * kSegment + lane_id();
+#pragma unroll
+  for (float value : values) largest = fmaxf(largest, value);
+  largest = key_value(__reduce_max_sync(kAllLanes, rank_key(largest)));
+#pragma unroll
+  for (int i = 0; i < kSegment / 32; ++i) {
+    const int token = segment * kSegment + i * 32 + lane_id();
+    const float score = contest.score(values[i], token);
+    mass += contest.mass(values[i], largest);
+    if (score > best) best = score, winner = token;
+  }
+  const uint32_t key = __reduce_max_sync(kAllLanes, rank_key(best));
+  winner = __reduce_min_sync(kAllLanes, rank_key(best) == key ? winner : vocab);
+  mass = warp_sum(mass);
+  if (lane_id() == 0) summaries[int64_t(row) * segments + segment] = {largest, mass, entry_of(key_value(key), winner)};
+}
+
+// What a block can ask of its row. Floors are rank keys. Every thread calls, and gets the answer.
+struct RowSearch {
+  const float* logits;
+  const Summary* summaries;
+  int vocab, segments;
+
+  __device__ RowSearch(Rows<const float> all, const Summary* all_summaries, int vocab)
+      : logits(all[blockIdx.x]), vocab(vocab), segments(ceil_div(vocab, kSegment)) {
+    summaries = all_summaries + int64_t(blockIdx.x) * segments;
+  }
+
+  template <class T, class Operator>
+  __device__ static T reduce(T value, Operator combine) {
+    using Reduce = cub::BlockReduce<T, kRowThreads>;
+    __shared__ typename Reduce::TempStorage scratch;
+    __shared__ T result;
+    value = Reduce(scratch).Reduce(value, combine);
+    if (threadIdx.x == 0) result = value;
+    __syncthreads();
+    value = result;
+    __syncthreads();
+    return value;
+  }
+
+  template <class T>
+  __device__ static T sum(T value) {
+    return reduce(value, [](T a, T b) { return a + b; });
+  }
+  __device__ static Entry best(Entry value) {
+    return reduce(value, [](Entry a, Entry b) { return max(a, b); });
+  }
+
+  template <class F>
+  __device__ void each_summary(F f) const {
+    for (int segment = threadIdx.x; segment < segments; segment += kRowThreads) f(summaries[segment]);
+  }
+
+  // Calls f(logit, token) for each logit from the floor up, in one thread or another.
+  template <class F>
+  __device__ void each_from(uint32_t floor, F f) const {
+    for (int first = threadIdx.x / 32; first < segments; first += kRowThreads) {
+      const int own = first + lane_id() * 32;
+      uint32_t wanted = __ballot_sync(kAllLanes, own < segments && rank_key(summaries[own].largest) >= floor);
+      for (; wanted; wanted &= wanted - 1) {
+        const int segment = first + (__ffs(wanted) - 1) * 32;
+        float values[kSegment / 32];
+        read_segment(logits, segment, vocab, values);
+#pragma unroll
+        for (int i = 0; i < kSegment / 32; ++i) {
+          const int token = segment * kSegment + i * 32 + lane_id();
+          if (token < vocab && rank_key(values[i]) >= floor) f(values[i], token);
+        }
+      }
+    }
+  }
+
+  __device__ float largest() const {
+    Entry own = 0;
+    each_summary([&](const Summary& s) { own = max(own, entry_of(s.largest, 0)); });
+    return key_value(best(own) >> 32);
+  }
+
+  __device__ float mass_from(uint32_t floor, const Contest& contest, float largest) const {
+    float own = 0;
+    if (floor == 0) {
+      each_summary([&](const Summary& s) { own += s.mass * contest.mass(s.largest, largest); });
+    } else {
+      each_from(floor, [&](float logit, int) { own += contest.mass(logit, largest); });
+    }
+    return sum(own);
+  }
+
+  // Counts the keys that start with `prefix` by their next byte, the largest in bin 0.
+  struct Counter {
+    int* counts;
+    uint32_t prefix;
+    int shift;
+
+    __device__ void operator()(uint32_t key) const {
+      if ((key ^ prefix) >> shift < 256) atomicAdd(counts + 255 - (key >> shift & 255), 1);
+    }
+  };
+
+  // Radix select, a byte at a time, of the k-th largest of the keys that `visit` passes to its argument.
+  template <class Visit>
+  __device__ static uint32_t select(int k, Visit visit) {
+    __shared__ int counts[256], found[2];
+    uint32_t prefix = 0;
+#pragma unroll 1
+    for (int shift = 24; shift >= 0; shift -= 8) {
+      if (threadIdx.x < 256) counts[threadIdx.x] = 0;
+      __syncthreads();
+      visit(Counter{counts, prefix, shift});
+      __syncthreads();
+      if (threadIdx.x < 32) {
+        int own = 0;
+        for (int i = 0; i < 8; ++i) own += counts[lane_id() * 8 + i];
+        int above = warp_prefix(own);
+        for (int bin = lane_id() * 8; bin < lane_id() * 8 + 8; above += counts[bin++]) {
+          if (above < k && k <= above + counts[bin]) found[0] = 255 - bin, found[1] = k - above;
+        }
+      }
+      __syncthreads();
+      prefix |= uint32_t(found[0]) << shift, k = found[1];
+    }
+    return prefix;
+  }
+
+  // A floor that at least k logits reach: the k-th largest of the segments' maxima.
+  __device__ uint32_t floor_for(int k) const {
+    if (k > segments) return 0;
+    return select(k, [&](Counter count) { each_summary([&](const Summary& s) { count(rank_key(s.largest)); }); });
+  }
+
+  __device__ uint32_t kth_largest(int k) const {
+    const uint32_t floor = floor_for(k);
+    return select(k, [&](Counter count) { each_from(floor, [&](float logit, int) { count(rank_key(logit)); }); });
+  }
+};
+
+template <int Threads = kRowThreads>
+__global__ __launch_bounds__(Threads) void choose_tokens(Rows<const float> logits, int vocab, Draws draws,
+                                                         const Summary* summaries, int* tokens) {
+  const int row = blockIdx.x;
+  wait_for_inputs();
+  start_next_kernel();
+  const RowSearch search(logits, summaries, vocab);
+  Entry winner = 0;
+  search.each_summary([&](const Summary& s) { winner = max(winner, s.winner); });
+  const Contest contest(draws, row);
+  const int top_k = draws.top_k[row] < vocab ? draws.top_k[row] : 0;
+  const float top_p = draws.top_p[row], min_p = draws.min_p[row];
+  winner = search.best(winner);
+
+  if (contest.noisy && (top_k > 0 || top_p < 1 || min_p > 0)) {
+    const float largest = search.largest();
+    uint32_t floor = top_k > 0 ? search.kth_largest(top_k) : 0;
+    const float budget = top_p < 1 ? top_p * search.mass_from(floor, contest, largest) : 0;
+    if (min_p > 0) floor = max(floor, rank_key(largest + fminf(log2f(min_p), 0.0f) / contest.scale));
+    for (;;) {
+      const uint32_t key = rank_key(fmaxf(search.logits[token_of(winner)], -kInfinity));
+      if (key >= rank_key(largest)) break;
+      if (key >= floor && (top_p >= 1 || search.mass_from(key + 1, contest, largest) < budget)) break;
+      floor = min(max(floor, key + 1), rank_key(largest)), winner = 0;
+      search.each_from(
+          floor, [&](float logit, int token) { winner = max(winner, entry_of(contest.score(logit, token), token)); });
+      winner = search.best(winner);
+    }
+  }
+  if (threadIdx.x == 0) tokens[row] = token_of(winner);
+}
+
+template <int Threads = kRowThreads>
+__global__ __launch_bounds__(Threads, 1) void find_logprobs(Rows<const float> logits, int vocab,
+                                                            const Summary* summaries, const int* tokens, int n,
+                                                            float* chosen, int* ranks, Rows<float> top_logprobs,
+                                                            Rows<int> top_tokens) {
+  const int row = blockIdx.x;
+  wait_for_inputs();
+  start_next_kernel();
+  const RowSearch search(logits, summaries, vocab);
+  const float largest = search.largest(), log_mass = logf(search.mass_from(0, Contest({}, row), largest));
+  const float own = fmaxf(search.logits[tokens[row]], -kInfinity);
+  int above = 0;
+  search.each_from(rank_key(own) + 1, [&](float, int) { ++above; });
+  above = search.sum(above);
+  if (threadIdx.x == 0) chosen[row] = own - largest - log_mass, ranks[row] = above + 1;
+
+  const uint32_t floor = n > 0 ? search.floor_for(n) : 0;
+  Entry last = ~Entry(0);
+  for (int place = 0; place < n; ++place) {
+    Entry next = 0;
+    search.each_from(floor, [&](float logit, int token) {
+      if (entry_of(logit, token) < last) next = max(next, entry_of(logit, token));
+    });
+    last = search.best(next);
+    if (threadIdx.x == 0)
+      top_logprobs[row][place] = key_value(last >> 32) - largest - log_mass, top_tokens[row][place] = token_of(last);
+  }
+}
+
+}  // namespace minimoe

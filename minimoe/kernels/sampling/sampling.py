@@ -1,0 +1,136 @@
+"""From float32 logits to tokens and logprobs, with no sort and no host sync."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from minimoe.kernels.runtime import jit
+from minimoe.kernels.runtime.checks import check, require
+from minimoe.kernels.runtime.dispatch import divert_cpu, operator
+
+_SEGMENT, _ROW_THREADS = 256, 1024  # kSegment, kRowThreads
+_MAX_TOP = 128
+
+
+@operator
+def sample(
+    logits: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    min_p: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    """Draw one int32 token for each row of `logits`. The other arguments hold one value a row.
+
+    A temperature under 1e-5 is greedy. `top_k` (int32; 0 is off) keeps ties with the k-th logit. `top_p`
+    then keeps a token if the larger logits hold less than that share of what `top_k` kept. `min_p` keeps
+    tokens at least that likely beside the best. The draw depends on the row's logits, its int64 seed and
+    its int32 position, and not on the other rows. NaN counts as -inf.
+    """
+    _check_logits(logits)
+    draws = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seeds": seeds,
+        "positions": positions,
+    }
+    integers = {"top_k": torch.int32, "seeds": torch.int64, "positions": torch.int32}
+    for name, tensor in draws.items():
+        check(name, tensor, integers.get(name, torch.float32), (len(logits),), logits.device)
+    divert_cpu(logits)
+    pointers = struct.pack("6Q", *map(jit.pointer, draws.values()))
+    tokens = top_k.new_empty(len(logits))
+    arguments = (jit.rows(logits), logits.shape[1], pointers, _summarize(logits, pointers), tokens)
+    jit.launch(
+        jit.Kernel("sampling/sampling.cu", "choose_tokens<>"),
+        logits.device,
+        len(logits),
+        _ROW_THREADS,
+        *arguments,
+    )
+    return tokens
+
+
+@operator
+def logprobs(logits: Tensor, tokens: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each row: its int32 token's logprob and rank from 1, and the best `n` logprobs and tokens."""
+    _check_logits(logits)
+    rows, vocab = logits.shape
+    check("tokens", tokens, torch.int32, (rows,), logits.device)
+    require(0 <= n <= min(_MAX_TOP, vocab), f"n must be 0 to {min(_MAX_TOP, vocab)}, not {n}")
+    divert_cpu(logits)
+    chosen, ranks = logits.new_empty(rows), tokens.new_empty(rows)
+    top_logprobs, top_tokens = logits.new_empty(rows, n), tokens.new_empty(rows, n)
+    inputs = (jit.rows(logits), vocab, _summarize(logits, bytes(48)), tokens, n)
+    outputs = (chosen, ranks, jit.rows(top_logprobs), jit.rows(top_tokens))
+    jit.launch(
+        jit.Kernel("sampling/sampling.cu", "find_logprobs<>"),
+        logits.device,
+        rows,
+        _ROW_THREADS,
+        *inputs,
+        *outputs,
+    )
+    return chosen, ranks, top_logprobs, top_tokens
+
+
+@operator
+def adjust_logits(logits: Tensor, rows: Tensor, tokens: Tensor, penalty: Tensor, offset: Tensor) -> None:
+    """In place, for distinct (row, token) pairs: `x = (x / penalty if x > 0 else x * penalty) + offset`."""
+    _check_logits(logits)
+    check("rows", rows, torch.int32, (None,), logits.device)
+    check("tokens", tokens, torch.int32, rows.shape, logits.device)
+    check("penalty", penalty, torch.float32, rows.shape, logits.device)
+    check("offset", offset, torch.float32, rows.shape, logits.device)
+    divert_cpu(logits)
+    arguments = (jit.rows(logits), rows, tokens, penalty, offset, len(rows))
+    jit.launch(
+        jit.Kernel("sampling/logits.cu", "adjust_logits<256>"),
+        logits.device,
+        -(-len(rows) // 256),
+        256,
+        *arguments,
+    )
+
+
+@operator
+def mask_logits(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    """In place: token `t` of `rows[i]` becomes -inf unless bit `t % 32` of `allowed[i, t // 32]` is set."""
+    _check_logits(logits)
+    vocab = logits.shape[1]
+    check("rows", rows, torch.int32, (None,), logits.device)
+    check("allowed", allowed, torch.int32, (len(rows), -(-vocab // 32)), logits.device, strided=True)
+    divert_cpu(logits)
+    arguments = (jit.rows(logits), rows, jit.rows(allowed), vocab)
+    jit.launch(
+        jit.Kernel("sampling/logits.cu", "mask_logits<512>"),
+        logits.device,
+        (len(rows), -(-vocab // 512)),
+        512,
+        *arguments,
+    )
+
+
+def _check_logits(logits: Tensor) -> None:
+    check("logits", logits, torch.float32, (None, None), logits.device, strided=True)
+    require(logits.shape[1] > 0, "logits must score at least one token")
+
+
+def _summarize(logits: Tensor, draws: bytes) -> Tensor:
+    rows, vocab = logits.shape
+    segments = -(-vocab // _SEGMENT)
+    summaries = logits.new_empty(rows, segments, 4)
+    arguments = (jit.rows(logits), vocab, draws, summaries)
+    jit.launch(
+        jit.Kernel("sampling/sampling.cu", "summarize<8>"),
+        logits.device,
+        (rows, -(-segments // 8)),
+        256,
+        *arguments,
+    )
+    return summaries
