@@ -1,0 +1,1 @@
+#include "attention/decode.cu"  // a path that C++ programs include

@@ -1,0 +1,1 @@
+#include "attention/wide.cu"  // a path that C++ programs include

@@ -1,0 +1,1 @@
+#include "attention/merge.cu"  // a path that C++ programs include

@@ -1,0 +1,1 @@
+#include "attention/plan.cu"  // a path that C++ programs include

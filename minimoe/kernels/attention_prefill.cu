@@ -1,0 +1,1 @@
+#include "attention/prefill.cu"  // a path that C++ programs include

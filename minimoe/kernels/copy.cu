@@ -1,0 +1,1 @@
+#include "layout/copy.cu"  // a path that C++ programs include

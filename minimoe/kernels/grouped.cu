@@ -1,0 +1,1 @@
+#include "products/grouped.cu"  // a path that C++ programs include

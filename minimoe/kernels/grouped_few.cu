@@ -1,0 +1,1 @@
+#include "products/grouped_few.cu"  // a path that C++ programs include

@@ -1,0 +1,1 @@
+#include "products/linear.cu"  // a path that C++ programs include

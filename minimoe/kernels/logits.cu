@@ -1,0 +1,1 @@
+#include "sampling/logits.cu"  // a path that C++ programs include

@@ -1,0 +1,1 @@
+#include "norms/norm.cu"  // a path that C++ programs include

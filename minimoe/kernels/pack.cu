@@ -1,0 +1,1 @@
+#include "products/pack.cu"  // a path that C++ programs include

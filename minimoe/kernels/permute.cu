@@ -1,0 +1,1 @@
+#include "routing/permute.cu"  // a path that C++ programs include

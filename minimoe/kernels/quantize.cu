@@ -1,0 +1,1 @@
+#include "products/quantize.cu"  // a path that C++ programs include

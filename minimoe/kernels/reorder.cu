@@ -1,0 +1,1 @@
+#include "layout/reorder.cu"  // a path that C++ programs include

@@ -1,0 +1,1 @@
+#include "attention/rope.cu"  // a path that C++ programs include

@@ -1,0 +1,1 @@
+#include "routing/top_k.cu"  // a path that C++ programs include

@@ -1,0 +1,1 @@
+#include "sampling/sampling.cu"  // a path that C++ programs include
