@@ -6,7 +6,7 @@ from minimoe.checkpoint.files import resolve
 from minimoe.engine.device.warmup import rehearse
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.startup import load
-from minimoe.kernels import jit
+from minimoe.kernels.runtime import jit
 from minimoe.models.communicator import Communicator
 from minimoe.models.loader import check_split
 

@@ -16,7 +16,7 @@ from minimoe.engine.device.sizes import StepSizes
 from minimoe.engine.limits import Limits
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.scheduling.pages import PagePool, Paging
-from minimoe.kernels import jit
+from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import PAGE_SIZE
 from minimoe.models.communicator import Communicator
 from minimoe.models.loader import load_model

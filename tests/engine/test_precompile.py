@@ -11,7 +11,7 @@ from minimoe.engine.options import EngineOptions
 from minimoe.engine.precompile import compile_model
 from minimoe.engine.scheduling.step import Score
 from minimoe.engine.startup import choose_device, load
-from minimoe.kernels import jit
+from minimoe.kernels.runtime import jit
 
 
 @pytest.mark.parametrize("model", ["gpt-oss-20b", "deepseek-v2-lite", "qwen3-30b-a3b-fp8"])

@@ -14,7 +14,7 @@ from minimoe.checkpoint.headers import read_headers
 from minimoe.engine.precompile import compile_model
 from minimoe.engine.ranks.link import Link
 from minimoe.engine.ranks.place import Place
-from minimoe.kernels import jit
+from minimoe.kernels.runtime import jit
 from minimoe.models.communicator import Communicator
 from minimoe.models.loader import check_split, load_model
 from tests.checkpoints import FAMILIES, small_config, write_checkpoint

@@ -113,9 +113,8 @@ def _copy_vectors(dst: Tensor, src: Tensor, inner: _Dimension, outer: list[_Dime
     count, parts = dst.numel() // lanes, min(8, _THREAD_BYTES // (lanes * src.element_size()))
     name = f"copy<{to}, {source}, {len(dimensions)}, {_THREADS}, {parts}>"
     blocks = -(-count // (_THREADS * parts))
-    jit.launch(
-        jit.Kernel("layout/copy.cu", name), dst.device, blocks, _THREADS, dst, src, _layout(dimensions), count
-    )
+    kernel = jit.Kernel("layout/copy.cu", name)
+    jit.launch(kernel, dst.device, blocks, _THREADS, dst, src, _layout(dimensions), count)
 
 
 def _transpose(dst: Tensor, src: Tensor, x: _Dimension, y: _Dimension, batch: list[_Dimension]) -> None:

@@ -63,20 +63,14 @@ def linear(
     name = f"linear<{jit.ctype(dtype)}, {columns}, {1 if tokens <= 8 else 2}, {warps}, {depth}>"
     grid = min(card.sms, -(-outputs // 8)) if tokens else 0
     arguments = (jit.rows(x), jit.rows(weight), bias, jit.rows(y), tokens, outputs, prefetch)
-    jit.launch(
-        jit.Kernel("products/linear.cu", name),
-        x.device,
-        grid,
-        warps * 32,
-        *arguments,
-        shared=depth * warps * 512,
-    )
+    kernel = jit.Kernel("products/linear.cu", name)
+    jit.launch(kernel, x.device, grid, warps * 32, *arguments, shared=depth * warps * 512)
     return y
 
 
 @contextlib.contextmanager
 def _float32_sums() -> Iterator[None]:
-    """By torch's default, cuBLAS may add the parts of a split sum in bf16. Only a global switch forbids it."""
+    """By default cuBLAS may add the parts of a split sum in bf16, and only a global switch forbids it."""
     matmul = torch.backends.cuda.matmul
     if not matmul.allow_bf16_reduced_precision_reduction:
         yield

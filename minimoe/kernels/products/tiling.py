@@ -13,9 +13,7 @@ _STAGE_UNIT = 1040  # bytes: a KiB of FP8 weights with their scales
 _STATIC_BYTES = 3072  # of a block's shared memory: barriers, alignment, and what the driver keeps
 _MOST_STAGES = 16
 _MOST_WARPS = 16  # on one strip
-_LOAD_BYTES = (
-    16384  # of chunks that a strip's warp has a share of in flight: more would not fit its registers
-)
+_LOAD_BYTES = 16384  # of chunks that a strip's warp has a share of in flight, within its registers
 _RESIDENT_WARPS = {2: 28, 3: 28, 4: 33}  # on an SM, by the chunks in flight, as their registers allow
 _DENSE_ROWS = 2048  # up to here, the last round's idle SMs decide a dense product's tiles
 _L2_BYTES = 48  # that one SM reads from the L2 cache in a cycle

@@ -122,8 +122,9 @@ def add_norm_route(
     weights, experts = _empty_choices(x, gating)
     order, pointers = _empty_order(experts, len(held))
     name = f"add_norm_route<{jit.ctype(weight.dtype)}, {width}, {_gate(gating, count)}, {len(held)}>"
+    kernel = jit.Kernel("routing/add_norm_route.cu", name)
     jit.launch(
-        jit.Kernel("routing/add_norm_route.cu", name),
+        kernel,
         device,
         grid,
         256,

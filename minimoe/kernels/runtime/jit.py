@@ -28,7 +28,7 @@ class Target(NamedTuple):
 
     arch: str  # what kernels are compiled for
     hopper: bool  # wgmma, TMA copies and programmatic dependent launch (PDL) are used
-    sms: int  # streaming multiprocessors: this sizes grids only, so that kernels can be compiled without a card
+    sms: int  # streaming multiprocessors; it sizes grids only, so kernels compile without a card
     shared_bytes: int
 
 

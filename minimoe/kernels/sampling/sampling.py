@@ -46,13 +46,8 @@ def sample(
     pointers = struct.pack("6Q", *map(jit.pointer, draws.values()))
     tokens = top_k.new_empty(len(logits))
     arguments = (jit.rows(logits), logits.shape[1], pointers, _summarize(logits, pointers), tokens)
-    jit.launch(
-        jit.Kernel("sampling/sampling.cu", "choose_tokens<>"),
-        logits.device,
-        len(logits),
-        _ROW_THREADS,
-        *arguments,
-    )
+    kernel = jit.Kernel("sampling/sampling.cu", "choose_tokens<>")
+    jit.launch(kernel, logits.device, len(logits), _ROW_THREADS, *arguments)
     return tokens
 
 
@@ -68,14 +63,8 @@ def logprobs(logits: Tensor, tokens: Tensor, n: int) -> tuple[Tensor, Tensor, Te
     top_logprobs, top_tokens = logits.new_empty(rows, n), tokens.new_empty(rows, n)
     inputs = (jit.rows(logits), vocab, _summarize(logits, bytes(48)), tokens, n)
     outputs = (chosen, ranks, jit.rows(top_logprobs), jit.rows(top_tokens))
-    jit.launch(
-        jit.Kernel("sampling/sampling.cu", "find_logprobs<>"),
-        logits.device,
-        rows,
-        _ROW_THREADS,
-        *inputs,
-        *outputs,
-    )
+    kernel = jit.Kernel("sampling/sampling.cu", "find_logprobs<>")
+    jit.launch(kernel, logits.device, rows, _ROW_THREADS, *inputs, *outputs)
     return chosen, ranks, top_logprobs, top_tokens
 
 
@@ -89,13 +78,8 @@ def adjust_logits(logits: Tensor, rows: Tensor, tokens: Tensor, penalty: Tensor,
     check("offset", offset, torch.float32, rows.shape, logits.device)
     divert_cpu(logits)
     arguments = (jit.rows(logits), rows, tokens, penalty, offset, len(rows))
-    jit.launch(
-        jit.Kernel("sampling/logits.cu", "adjust_logits<256>"),
-        logits.device,
-        -(-len(rows) // 256),
-        256,
-        *arguments,
-    )
+    kernel = jit.Kernel("sampling/logits.cu", "adjust_logits<256>")
+    jit.launch(kernel, logits.device, -(-len(rows) // 256), 256, *arguments)
 
 
 @operator
@@ -107,13 +91,8 @@ def mask_logits(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
     check("allowed", allowed, torch.int32, (len(rows), -(-vocab // 32)), logits.device, strided=True)
     divert_cpu(logits)
     arguments = (jit.rows(logits), rows, jit.rows(allowed), vocab)
-    jit.launch(
-        jit.Kernel("sampling/logits.cu", "mask_logits<512>"),
-        logits.device,
-        (len(rows), -(-vocab // 512)),
-        512,
-        *arguments,
-    )
+    kernel = jit.Kernel("sampling/logits.cu", "mask_logits<512>")
+    jit.launch(kernel, logits.device, (len(rows), -(-vocab // 512)), 512, *arguments)
 
 
 def _check_logits(logits: Tensor) -> None:
@@ -126,11 +105,6 @@ def _summarize(logits: Tensor, draws: bytes) -> Tensor:
     segments = -(-vocab // _SEGMENT)
     summaries = logits.new_empty(rows, segments, 4)
     arguments = (jit.rows(logits), vocab, draws, summaries)
-    jit.launch(
-        jit.Kernel("sampling/sampling.cu", "summarize<8>"),
-        logits.device,
-        (rows, -(-segments // 8)),
-        256,
-        *arguments,
-    )
+    kernel = jit.Kernel("sampling/sampling.cu", "summarize<8>")
+    jit.launch(kernel, logits.device, (rows, -(-segments // 8)), 256, *arguments)
     return summaries
