@@ -37,8 +37,8 @@ def dictate(monkeypatch, folder, text):
     """Make the real engine answer every request with `text`."""
     ids, add = Tokenizer(folder).encode(text, add_special_tokens=False), Engine.add
 
-    def scripted_add(engine, *args, choice, constraint):
-        add(engine, *args, choice=choice, constraint=_Script(ids))
+    def scripted_add(engine, *args, constraint, **options):
+        add(engine, *args, constraint=_Script(ids), **options)
 
     monkeypatch.setattr(Engine, "add", scripted_add)
     return ids

@@ -8,8 +8,17 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "minimoe"
-LEVELS = {"kernels": 0, "checkpoint": 1, "models": 2, "engine": 3, "text": 4, "llm": 5, "server": 5}
-TOP = 6  # the level of the rest
+LEVELS = {
+    "kernels": 0,
+    "checkpoint": 1,
+    "models": 2,
+    "engine": 3,
+    "text": 4,
+    "jobs": 5,
+    "llm": 6,
+    "server": 6,
+}
+TOP = 7  # the level of the rest
 
 
 def imported_parts(path):

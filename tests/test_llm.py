@@ -193,6 +193,15 @@ def test_structured_outputs(llm):
     assert all(isinstance(json.loads(text)["ok"], bool) for text in texts(json={"type": "object", **schema}))
 
 
+def test_a_strict_function_binds_its_arguments(llm, folder):
+    schema = {"type": "object", "properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
+    function = {"name": "weather", "parameters": schema | {"additionalProperties": False}, "strict": True}
+    opening = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<tool_call>")
+    params = replace(ROOMY, logit_bias={opening: 100, END: 50})
+    [output] = llm.chat(HELLO, params, tools=[{"type": "function", "function": function}])[0].outputs
+    assert json.loads(output.tool_calls[0]["function"]["arguments"]) == {"city": "Oslo"}
+
+
 def test_a_request_that_fails_midway_keeps_its_text_and_says_why(llm, folder, monkeypatch):
     dictate(monkeypatch, folder, "XYZ")
     short, failed = llm.generate(["dog"] * 2, [SamplingParams(max_tokens=2), ROOMY])

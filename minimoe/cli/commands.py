@@ -17,7 +17,8 @@ from minimoe.cli.prompt_file import Entry, read_entries, read_text
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.ranks import follow_if_launched
-from minimoe.llm.jobs import Job
+from minimoe.jobs.chat import Chat
+from minimoe.jobs.job import Job
 from minimoe.llm.results import RequestOutput
 from minimoe.llm.session import Session, show_notes
 
@@ -162,9 +163,9 @@ def _job(session: Session, args: Namespace, entry: dict[str, Any]) -> Job:
     if args.raw:
         if prompt is None or tools or effort:
             raise ValueError("messages, tools and reasoning_effort need the chat template, which --raw skips")
-        return session.jobs.from_prompt(prompt, params)
+        return session.compiled(session.jobs.from_prompts([prompt], params))
     messages = entry.get("messages", [{"role": "user", "content": prompt}])
     if args.system is not None and isinstance(messages, list) and messages:
         messages = [{"role": "system", "content": args.system}, *messages]
-    variables = session.jobs.chat_format.effort_variables(effort) if effort else {}
-    return session.jobs.from_messages(messages, params, tools, variables)
+    chat = Chat(messages, tools or (), reasoning_effort=effort)
+    return session.compiled(session.jobs.from_chat(chat, params))

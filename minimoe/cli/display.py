@@ -4,7 +4,7 @@ import sys
 import time
 from contextlib import closing
 
-from minimoe.llm.jobs import Job
+from minimoe.jobs.job import Job
 from minimoe.llm.session import Session
 
 
@@ -34,7 +34,8 @@ def show_answer(session: Session, job: Job, shown: list[str]) -> None:
             print(flush=True)
     if piece.error:
         raise ValueError(piece.error)
-    note = f"{len(job.prompt_ids)} prompt tokens, first token in {first - start:.2f} s; {tokens} generated"
+    [prompt] = job.prompts
+    note = f"{len(prompt.ids)} prompt tokens, first token in {first - start:.2f} s; {tokens} generated"
     if tokens > 1:
         note += f" at {(tokens - 1) / (last - first):.1f} tokens/s"
     _aside(f"[{note}{'; cut off at the limit' if piece.finish_reason == 'length' else ''}]\n")

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
-from minimoe.llm.jobs import Job
+from minimoe.jobs.chat import Chat
+from minimoe.jobs.job import Job
 from minimoe.llm.results import CompletionOutput, RequestOutput
 from minimoe.llm.session import Session
 from minimoe.text.messages import Message
@@ -63,7 +65,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt: a string, or `{"prompt_token_ids": [...]}`."""
         batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        return self._run(self._session.jobs.from_prompt, batch, sampling_params, use_tqdm)
+        return self._run(self._prompt_job, batch, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -75,10 +77,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them. Messages and tools are in OpenAI's form."""
-
-        def job(conversation: Sequence[Message], params: SamplingParams) -> Job:
-            return self._session.jobs.from_messages(conversation, params, tools, chat_template_kwargs)
-
+        job = partial(self._chat_job, tools, chat_template_kwargs)
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         return self._run(job, messages if several else [messages], sampling_params, use_tqdm)
 
@@ -95,12 +94,12 @@ class LLM:
         if params.prompt_logprobs is not None:
             raise ValueError("a stream has no place for prompt_logprobs: use generate or chat")
         if isinstance(prompt, list | tuple):
-            job = self._session.jobs.from_messages(prompt, params, tools, chat_template_kwargs)
+            job = self._chat_job(tools, chat_template_kwargs, prompt, params)
         elif tools or chat_template_kwargs:
             raise ValueError("tools and chat_template_kwargs need a list of messages, not a raw prompt")
         else:
-            job = self._session.jobs.from_prompt(prompt, params)
-        return self._session.stream(job)
+            job = self._prompt_job(prompt, params)
+        return self._session.stream(self._session.compiled(job))
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings in the checkpoint's `generation_config.json`, which apply when a call gives none."""
@@ -126,12 +125,27 @@ class LLM:
         jobs: list[Job] = []
         try:
             for prompt, params in zip(batch, sampling, strict=True):
-                jobs.append(make(prompt, self._checked(params)))
+                jobs.append(self._session.compiled(make(prompt, self._checked(params))))
         except ValueError as error:
             if len(batch) > 1:
                 error.args = (f"prompt {len(jobs)}: {error}",)
             raise
         return list(self._session.run(jobs, progress))
+
+    def _chat_job(self, tools: Any, variables: Any, messages: Any, params: SamplingParams) -> Job:
+        return self._session.jobs.from_chat(Chat(messages, tools or (), variables or {}), params)
+
+    def _prompt_job(self, prompt: object, params: SamplingParams) -> Job:
+        if isinstance(prompt, Mapping) and len(prompt) == 1:
+            if (ids := prompt.get("prompt_token_ids")) is not None:
+                ids = ids.tolist() if hasattr(ids, "tolist") else ids
+                if not isinstance(ids, list | tuple | range):
+                    raise ValueError(f"prompt_token_ids must be a list of integers, not {type(ids).__name__}")
+                return self._session.jobs.from_prompts([list(ids)], params)
+            prompt = prompt.get("prompt", prompt)
+        if not isinstance(prompt, str):
+            raise ValueError(f'a prompt is a string or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}')
+        return self._session.jobs.from_prompts([prompt], params)
 
     def _checked(self, params: Any) -> SamplingParams:
         if params is None:

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from minimoe.engine.outputs import FinishReason
+from minimoe.engine.outputs import FinishReason, TokenLogprobs
+from minimoe.jobs.choice import Choice, join_pieces
+from minimoe.jobs.job import Job
+from minimoe.text.replies import Piece
+from minimoe.text.tokenizer import Tokenizer
 
 
 @dataclass(slots=True)
@@ -39,3 +43,58 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None
     num_cached_tokens: int
     outputs: list[CompletionOutput]
+
+
+def request_output(job: Job, tokenizer: Tokenizer | None) -> RequestOutput:
+    [prompt] = job.prompts
+    speller = tokenizer if job.params.detokenize else None
+    scores = [_by_token(entry, speller) if entry else None for entry in prompt.logprobs or ()]
+    return RequestOutput(
+        prompt=prompt.text,
+        prompt_token_ids=prompt.ids,
+        prompt_logprobs=scores or None,
+        num_cached_tokens=prompt.cached_tokens,
+        outputs=[take_output(choice, [], tokenizer) for choice in job.choices],
+    )
+
+
+def take_output(choice: Choice, held: list[Piece], tokenizer: Tokenizer | None) -> CompletionOutput:
+    """What the choice has gathered, which is then cleared. Its calls wait in `held` until it ends."""
+    pieces = choice.pieces
+    if len(pieces) == 1 and pieces[0][0] == "content":  # nearly every piece of a stream
+        reasoning, text = "", pieces[0][1]
+    else:
+        reasoning, text, _ = join_pieces(pieces)
+    if choice.calls:
+        held += (piece for piece in pieces if piece[0] in ("call", "arguments"))
+    speller = tokenizer if choice.params.detokenize else None
+    output = CompletionOutput(
+        index=choice.index,
+        text=text,
+        reasoning=reasoning,
+        tool_calls=_tool_calls(held) if choice.finish_reason else [],
+        token_ids=choice.token_ids,
+        logprobs=None if choice.params.logprobs is None else [_by_token(e, speller) for e in choice.logprobs],
+        finish_reason="stop" if choice.finish_reason == "tool_calls" else choice.finish_reason,
+        stop_reason=choice.stop_reason,
+        error=choice.error,
+    )
+    choice.clear()
+    return output
+
+
+def _tool_calls(pieces: list[Piece]) -> list[dict[str, Any]]:
+    return [
+        {"id": f"call_{i}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for i, (name, arguments) in enumerate(join_pieces(pieces)[2])
+    ]
+
+
+def _by_token(entry: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+    def spell(token: int) -> str | None:
+        return tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None
+
+    found = {entry.token_id: Logprob(entry.logprob, entry.rank, spell(entry.token_id))}
+    for rank, (token, logprob) in enumerate(zip(entry.top_ids, entry.top_logprobs, strict=True), 1):
+        found.setdefault(token, Logprob(logprob, rank, spell(token)))
+    return found

@@ -5,16 +5,22 @@ import logging
 import signal
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from minimoe.checkpoint.files import resolve
 from minimoe.engine.options import EngineOptions
-from minimoe.llm.choice import Choice
-from minimoe.llm.jobs import Job, JobFactory
-from minimoe.llm.results import CompletionOutput, RequestOutput
+from minimoe.jobs.choice import Choice
+from minimoe.jobs.factory import JobFactory
+from minimoe.jobs.job import Job
+from minimoe.llm.results import CompletionOutput, RequestOutput, request_output, take_output
 from minimoe.text.defaults import sampling_defaults
+from minimoe.text.replies import Piece
 from minimoe.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from minimoe.text.grammar import Vocabulary
 
 _log = logging.getLogger("minimoe")
 
@@ -41,29 +47,51 @@ class Session:
         tokenizer = Tokenizer(folder) if with_tokenizer else None
         self._engine = Engine(model, options)
         self.jobs = JobFactory(tokenizer, self._engine.limits)
-        self._running: dict[int, Choice] = {}
+        self._running: dict[int, tuple[Choice, Any]] = {}  # each with its progress bar, or None
+        self._next_id = 0
         self._abandoned: list[int] = []
-        self._lock, self._turnstile = threading.Lock(), threading.RLock()
+        self._lock = threading.Lock()
+        self._turnstile = threading.RLock()
         self._closed = False
+
+    def compiled(self, job: Job) -> Job:
+        """The job with its grammar compiled, as `run` and `stream` need it. A bad one raises `ValueError`."""
+        if job.build_grammar:
+            job.constraint = self._vocabulary.compile(job.build_grammar())
+        return job
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from minimoe.text.grammar import Vocabulary  # llguidance loads only for those who use it
+
+        backend = self.jobs.tokenizer_for("structured_outputs").backend
+        return Vocabulary(backend.to_str(), backend.get_vocab_size(), self.jobs.limits)
 
     def run(self, jobs: Sequence[Job], progress: bool) -> Generator[RequestOutput, None, None]:
         """Each job's result, in order, as soon as it is complete."""
-        with _progress_bar(jobs if progress else ()), self._started(jobs):
+        answers = sum(len(job.choices) for job in jobs)
+        shown = _progress_bar(answers) if progress and answers else nullcontext()
+        with shown as bar, self._started(jobs, bar):
             for job in jobs:
                 for choice in job.choices:
                     while choice.finish_reason is None:
                         self._step()
-                yield job.result()
+                yield request_output(job, self.jobs.tokenizer)
 
     def stream(self, job: Job) -> Generator[CompletionOutput, None, None]:
         """What each step adds to the job's choices."""
-        with self._started([job]):
+        calls: list[list[Piece]] = [[] for _ in job.choices]
+        with self._started([job], None):
             choices = job.choices
             while choices:
                 if not any(choice.token_ids or choice.finish_reason for choice in choices):
                     self._step()
                 with self._exclusive():
-                    pieces = [choice.take() for choice in choices if choice.token_ids or choice.finish_reason]
+                    pieces = [
+                        take_output(choice, calls[choice.index], self.jobs.tokenizer)
+                        for choice in choices
+                        if choice.token_ids or choice.finish_reason
+                    ]
                     choices = [choice for choice in choices if choice.finish_reason is None]
                 yield from pieces
 
@@ -75,26 +103,25 @@ class Session:
                 self._engine.close()
 
     @contextmanager
-    def _started(self, jobs: Sequence[Job]) -> Iterator[None]:
+    def _started(self, jobs: Sequence[Job], bar: Any) -> Iterator[None]:
         """Queue the jobs. However the caller leaves, abort what is unfinished."""
+        queued: dict[int, Choice] = {}
         try:
             with self._exclusive():
                 self._check_open()
+                client = self._next_id
                 for job in jobs:
-                    for choice in job.choices:
-                        self._running[choice.request_id] = choice
-                        self._engine.add(
-                            choice.request_id,
-                            job.prompt_ids,
-                            choice.params,
-                            choice=choice.index,
-                            constraint=choice.constraint,
-                        )
+                    submit = job.submit(self._next_id, client)
+                    self._next_id += len(job.choices)
+                    for request_id, choice in enumerate(job.choices, submit.first_id):
+                        queued[request_id] = choice
+                        self._running[request_id] = choice, bar
+                        submit.add_to(self._engine, request_id, job.constraint and job.constraint.copy())
             yield
         finally:
             # The garbage collector may close a stream in the middle of a step, so this cannot wait for
             # the lock. Its holder does the aborts.
-            self._abandoned += [c.request_id for job in jobs for c in job.choices if not c.finish_reason]
+            self._abandoned += [i for i, choice in queued.items() if not choice.finish_reason]
             if self._abandoned and not self._lock.locked():
                 with self._exclusive():
                     pass
@@ -104,19 +131,19 @@ class Session:
             self._check_open()
             running = self._running
             for output in self._engine.step() if running else ():
-                choice = running[output.request_id]
+                choice, bar = running[output.request_id]
                 if choice.ids_only and output.finish_reason is None:
                     choice.token_ids += output.token_ids
                     continue
                 choice.add(output)
                 if choice.finish_reason:
                     del running[output.request_id]
-                    if output.finish_reason is None:  # a stop string
+                    if output.finish_reason is None:  # a stop string, or a call too many
                         self._engine.abort(output.request_id)
                     if output.error:
                         _log.warning("A request failed: %s", output.error)
-                    if choice.on_finish:
-                        choice.on_finish()
+                    if bar is not None:
+                        bar.update()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -145,9 +172,8 @@ def _undisturbed() -> Iterator[None]:
     them to set off collections of the whole heap.
     """
     interrupts: list[Any] = []
-    handler = (
-        signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
-    )
+    on_main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT) if on_main else None
 
     def put_off(*interrupt: Any) -> None:
         if interrupts and callable(handler):
@@ -170,15 +196,7 @@ def _undisturbed() -> Iterator[None]:
                 handler(*interrupts.pop())
 
 
-@contextmanager
-def _progress_bar(jobs: Sequence[Job]) -> Iterator[None]:
-    if not jobs:
-        yield
-        return
+def _progress_bar(answers: int) -> Any:
     from tqdm import tqdm
 
-    choices = [choice for job in jobs for choice in job.choices]
-    with tqdm(total=len(choices), desc="Generating", unit="answer", dynamic_ncols=True) as bar:
-        for choice in choices:
-            choice.on_finish = bar.update
-        yield
+    return tqdm(total=answers, desc="Generating", unit="answer", dynamic_ncols=True)

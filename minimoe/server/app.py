@@ -5,38 +5,40 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib.resources import files
-from typing import Any
+from typing import Any, cast
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
-from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from minimoe.server import openapi, schemas, tokens
+from minimoe.server.apis import tokens
+from minimoe.server.apis.model import ServedModel
+from minimoe.server.apis.openai.schema import ChatRequest, CompletionRequest
+from minimoe.server.apis.openai.writer import ChatWriter, CompletionWriter
+from minimoe.server.apis.responses.schema import ResponsesRequest
+from minimoe.server.apis.responses.writer import ResponsesWriter
+from minimoe.server.apis.schema import Schema
+from minimoe.server.apis.writer import Writer
 from minimoe.server.auth import RequireKey
 from minimoe.server.delivery import deliver
 from minimoe.server.dispatch import Dispatcher
 from minimoe.server.errors import ApiError
 from minimoe.server.intake import Intake
-from minimoe.server.jobs import ServedModel
-from minimoe.server.wire import EngineLink
-from minimoe.server.writers.chat import ChatWriter
-from minimoe.server.writers.completions import CompletionWriter
-from minimoe.server.writers.responses import ResponsesWriter
-from minimoe.server.writers.writer import Writer
+from minimoe.server.process.link import EngineProcess
 
-# Path, name, body, and what makes of that body either the reply or the writer of one.
-_POST_ROUTES: Sequence[tuple[str, str, type[BaseModel], Callable[[ServedModel, Any], Writer | bytes]]] = (
-    ("/v1/chat/completions", "chat_completion", schemas.ChatRequest, ChatWriter),
-    ("/v1/completions", "completion", schemas.CompletionRequest, CompletionWriter),
-    ("/v1/responses", "response", schemas.ResponsesRequest, ResponsesWriter),
-    ("/tokenize", "tokenize", schemas.TokenizeRequest, tokens.tokenize),
-    ("/detokenize", "detokenize", schemas.DetokenizeRequest, tokens.detokenize),
+Prepare = Callable[[ServedModel, Any], Writer | bytes]  # makes of a body the reply, or the writer of one
+
+POST_ROUTES: Sequence[tuple[str, str, type[Schema], Prepare]] = (
+    ("/v1/chat/completions", "chat_completion", ChatRequest, ChatWriter),
+    ("/v1/completions", "completion", CompletionRequest, CompletionWriter),
+    ("/v1/responses", "response", ResponsesRequest, ResponsesWriter),
+    ("/tokenize", "tokenize", tokens.TokenizeRequest, tokens.tokenize),
+    ("/detokenize", "detokenize", tokens.DetokenizeRequest, tokens.detokenize),
 )
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
@@ -45,23 +47,42 @@ _PAGE_POLICY = (
 
 
 def create_app(
-    model: ServedModel, engine: EngineLink, api_key: str | None = None, allowed_origins: Sequence[str] = ()
+    model: ServedModel, engine: EngineProcess, api_key: str | None = None, allowed_origins: Sequence[str] = ()
 ) -> FastAPI:
-    dispatcher, intake = Dispatcher(engine, model.limits), Intake()
+    dispatcher = Dispatcher(engine)
+    intake = Intake()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         await dispatcher.connect()
         yield
 
-    routes = [
-        Route(path, _Post(dispatcher, intake, schema, partial(prepare, model)), methods=["POST"], name=name)
-        for path, name, schema, prepare in _POST_ROUTES
-    ]
-    routes += _get_routes(model, dispatcher)
-    routes.append(openapi.route(routes, {path: schema for path, _, schema, _ in _POST_ROUTES}))
-    app = FastAPI(lifespan=lifespan, openapi_url=None)  # its own pages load scripts from another site
-    app.routes.extend(routes)
+    async def post(body: type[Schema], prepare: Prepare, scope: Scope, receive: Receive, send: Send) -> None:
+        """Plain ASGI, since FastAPI would read a body of any size, and check it on the event loop."""
+        arrived = time.monotonic()
+        if isinstance(prepare, type):  # a writer, which will need the engine
+            dispatcher.check_room()
+        reply = await intake.read(scope, receive, body, partial(prepare, model))
+        if isinstance(reply, bytes):
+            return await Response(reply, media_type="application/json")(scope, receive, send)
+        build = reply.job.build_grammar
+        grammar = await intake.build_grammar(build) if build else None
+        generation = dispatcher.start(reply.job, grammar, reply.streams, arrived)
+        await deliver(dispatcher, generation, reply, receive, send)
+
+    app = FastAPI(
+        title="minimoe",
+        version="1",
+        lifespan=lifespan,
+        docs_url=None,  # these two pages load scripts from another site
+        redoc_url=None,
+        responses={"4XX": {"description": "Refused: the body says why"}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    for path, name, schema, prepare in POST_ROUTES:
+        app.add_api_route(path, _taking(schema), methods=["POST"], name=name)
+        cast(APIRoute, app.routes[-1]).app = partial(post, schema, prepare)
+    _add_get_routes(app, model, dispatcher)
     app.state.dispatcher = dispatcher
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -72,61 +93,45 @@ def create_app(
     return app
 
 
-class _Post:
-    """Plain ASGI, since all that runs before the engine has the request delays its first token."""
+def _taking(schema: type[Schema]) -> Callable[..., None]:
+    """An endpoint from which FastAPI describes a route in /openapi.json. It is never called."""
 
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        intake: Intake,
-        schema: type[BaseModel],
-        prepare: Callable[[Any], Writer | bytes],
-    ) -> None:
-        self._dispatcher, self._intake, self._schema, self._prepare = dispatcher, intake, schema, prepare
-        self._generates = issubclass(schema, schemas.Sampled)
+    def endpoint(body: schema) -> None: ...  # type: ignore[valid-type]
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived = time.monotonic()
-        if self._generates:
-            self._dispatcher.check_room()
-        reply = await self._intake.read(scope, receive, self._schema, self._prepare)
-        if isinstance(reply, bytes):
-            return await Response(reply, media_type="application/json")(scope, receive, send)
-        build = reply.job.build_grammar
-        grammar = await self._intake.build_grammar(build) if build else None
-        await deliver(self._dispatcher, reply, grammar, arrived, scope, receive, send)
+    return endpoint
 
 
-def _get_routes(model: ServedModel, dispatcher: Dispatcher) -> list[Route]:
+def _add_get_routes(app: FastAPI, model: ServedModel, dispatcher: Dispatcher) -> None:
     page = files("minimoe.server").joinpath("chat.html").read_bytes()
     card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "minimoe"}
     card["max_model_len"] = model.limits.max_model_len
 
-    async def list_models(request: Request) -> Response:
+    @app.get("/v1/models")
+    async def list_models() -> Response:
         return JSONResponse({"object": "list", "data": [card]})
 
-    async def retrieve_model(request: Request) -> Response:
-        model.check_name(request.path_params["name"])
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        model.check_name(name)
         return JSONResponse(card)
 
-    async def health(request: Request) -> Response:
+    @app.get("/health")
+    async def health() -> Response:
         if dispatcher.failure:
             raise ApiError(503, dispatcher.failure)
         return JSONResponse({"status": "ok"})
 
-    async def metrics(request: Request) -> Response:
+    @app.get("/metrics")
+    async def metrics() -> Response:
         return Response(dispatcher.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    async def chat_page(request: Request) -> Response:
+    @app.get("/")
+    async def chat_page() -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
-    return [
-        Route("/v1/models", list_models),
-        Route("/v1/models/{name:path}", retrieve_model),
-        Route("/health", health),
-        Route("/metrics", metrics),
-        Route("/", chat_page),
-    ]
+    for route in list(app.routes):  # health checks often ask with HEAD, which FastAPI does not add
+        if isinstance(route, APIRoute) and route.methods == {"GET"}:
+            app.head(route.path, include_in_schema=False)(route.endpoint)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -134,8 +139,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         return error.response()
     if not isinstance(error, HTTPException):
         return ApiError(500, "the server failed on this request: its log has the cause").response()
-    response = ApiError(
-        error.status_code, f"{error.detail}: {request.method} {request.scope['path']}"
-    ).response()
+    message = f"{error.detail}: {request.method} {request.scope['path']}"
+    response = ApiError(error.status_code, message).response()
     response.headers.update(error.headers or {})
     return response

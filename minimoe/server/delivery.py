@@ -4,11 +4,11 @@ import asyncio
 
 import orjson
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 
+from minimoe.server.apis.writer import Writer
 from minimoe.server.dispatch import Dispatcher, Generation
 from minimoe.server.errors import ApiError
-from minimoe.server.writers.writer import Writer
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -18,23 +18,18 @@ _STREAM_HEADERS = [
 
 
 async def deliver(
-    dispatcher: Dispatcher,
-    writer: Writer,
-    grammar: str | None,
-    arrived: float,
-    scope: Scope,
-    receive: Receive,
-    send: Send,
+    dispatcher: Dispatcher, generation: Generation, writer: Writer, receive: Receive, send: Send
 ) -> None:
-    generation = dispatcher.start(writer.job, grammar, writer.body.stream, arrived)
-    writer.choices = generation.choices
     watcher = asyncio.create_task(_end_on_disconnect(dispatcher, generation, receive))
     try:
         if generation.streams:
-            await _stream(writer, generation, send)
+            # In a task of its own, each token resumes one frame, not those of all the middleware.
+            await asyncio.create_task(_stream(writer, generation, send))
         else:
             await generation.news()
-            await Response(await _whole(writer), media_type="application/json")(scope, receive, send)
+            await Response(await _whole(writer), media_type="application/json")(
+                {"type": "http"}, receive, send
+            )
     finally:
         watcher.cancel()
         dispatcher.end(generation)

@@ -9,14 +9,14 @@ import logging
 import time
 from collections.abc import Sequence
 
-from minimoe.engine.limits import Limits
 from minimoe.engine.outputs import Output, Stats
+from minimoe.jobs.choice import Choice
+from minimoe.jobs.job import Job
 from minimoe.server import bounds
-from minimoe.server.choice import Choice
 from minimoe.server.errors import ApiError
-from minimoe.server.jobs import Job
 from minimoe.server.metrics import Metrics
-from minimoe.server.wire import Abort, EngineLink, Submit
+from minimoe.server.process.link import EngineProcess
+from minimoe.server.process.wire import Abort
 
 log = logging.getLogger("minimoe")
 
@@ -24,10 +24,13 @@ log = logging.getLogger("minimoe")
 class Generation:
     """One HTTP request in the engine."""
 
-    def __init__(self, first_id: int, choices: list[Choice], streams: bool, constrained: bool) -> None:
-        self.request_ids = range(first_id, first_id + len(choices))
-        self.choices, self.streams, self.constrained = choices, streams, constrained
-        self.unfinished = len(choices)
+    def __init__(self, job: Job, request_ids: range, streams: bool, arrived: float) -> None:
+        self.job = job
+        self.request_ids = request_ids
+        self.streams = streams
+        self.shares_scores = job.shares_scores
+        self.last_times = [arrived] * len(request_ids)  # of each choice's latest token
+        self.unfinished = len(request_ids)
         self.changed: dict[Choice, None] = {}  # in the order of their news
         self.entries = 0  # tokens and logprobs gathered, if it does not stream
         self.error: ApiError | None = None
@@ -43,11 +46,19 @@ class Generation:
         changed, self.changed = self.changed, {}
         return changed
 
+    def mark_if_scored(self, choice: Choice, output: Output) -> None:
+        """A choice's first chunk has the prompt's scores, so it waits for the choice that computes them."""
+        if output.prompt_logprobs is not None:
+            siblings = self.job.choices[choice.index : choice.index + self.job.params.n]
+            self.changed.update((sibling, None) for sibling in siblings if sibling.started)
+        elif choice.prompt.logprobs is not None:
+            self.changed[choice] = None
+
     def count_entries(self, output: Output) -> None:
         self.entries += len(output.token_ids)
-        for scored in output.logprobs, output.prompt_logprobs:
+        for scored, repeats in (output.logprobs, 1), (output.prompt_logprobs, self.job.params.n):
             if scored and (last := scored[-1]):
-                self.entries += len(scored) * (1 + len(last.top_ids))
+                self.entries += repeats * len(scored) * (1 + len(last.top_ids))
         if self.entries > bounds.REPLY_ENTRIES:
             message = f"the reply is over the limit of {bounds.REPLY_ENTRIES} tokens and logprobs: stream it"
             raise ApiError(400, message)
@@ -58,8 +69,8 @@ class Generation:
 
 
 class Dispatcher:
-    def __init__(self, engine: EngineLink, limits: Limits) -> None:
-        self._engine, self._limits = engine, limits
+    def __init__(self, engine: EngineProcess) -> None:
+        self._engine = engine
         self._open: dict[int, tuple[Generation, Choice]] = {}
         self._next_id = 0
         self.metrics = Metrics()
@@ -77,14 +88,12 @@ class Dispatcher:
 
     def start(self, job: Job, grammar: str | None, streams: bool, arrived: float) -> Generation:
         """The caller must `end` what it starts."""
-        count = len(job.prompts) * job.params.n
-        self.check_room(count)
-        first_id, self._next_id = self._next_id, self._next_id + count
-        self._engine.send(Submit(first_id, job.prompts, job.params, grammar))  # first: it works meanwhile
-        end_ids = {*self._limits.eos_token_ids, *(job.params.stop_token_ids or ())}
-        choices = [Choice(job, index, end_ids, arrived) for index in range(count)]
-        generation = Generation(first_id, choices, streams, grammar is not None)
-        self._open.update((first_id + choice.index, (generation, choice)) for choice in choices)
+        self.check_room(len(job.choices))
+        submit = job.submit(self._next_id, client=self._next_id, grammar=grammar)
+        self._next_id += len(job.choices)
+        self._engine.send(submit)
+        generation = Generation(job, submit.request_ids, streams, arrived)
+        self._open.update((submit.first_id + choice.index, (generation, choice)) for choice in job.choices)
         return generation
 
     def end(self, generation: Generation, error: ApiError | None = None) -> None:
@@ -94,7 +103,7 @@ class Dispatcher:
             self.metrics.finished["error" if error and error.status >= 500 else "abort"] += len(left)
         if error and not generation.error:
             generation.error = error
-            for choice in generation.choices:
+            for choice in generation.job.choices:
                 choice.clear()
             generation.wake()
 
@@ -119,14 +128,18 @@ class Dispatcher:
 
     def _deliver(self, generation: Generation, choice: Choice, output: Output, now: float) -> None:
         if output.finish_reason == "error":  # a grammar may prove too complex only as it is used
-            raise ApiError(400 if generation.constrained else 500, output.error or "the engine failed")
+            raise ApiError(400 if generation.job.build_grammar else 500, output.error or "the engine failed")
         metrics = self.metrics
-        (metrics.between_tokens if choice.generated else metrics.first_token).observe(now - choice.last_time)
-        choice.last_time = now
+        durations = metrics.between_tokens if choice.started else metrics.first_token
+        durations.observe(now - generation.last_times[choice.index])
+        generation.last_times[choice.index] = now
         choice.add(output)
         if not generation.streams:
             generation.count_entries(output)
-        generation.changed[choice] = None
+        if generation.shares_scores:
+            generation.mark_if_scored(choice, output)
+        else:
+            generation.changed[choice] = None
         if choice.finish_reason:
             del self._open[output.request_id]
             generation.unfinished -= 1
@@ -135,5 +148,5 @@ class Dispatcher:
                 self._engine.send(Abort([output.request_id]))
         elif generation.streams and len(choice.token_ids) > bounds.UNREAD_TOKENS:
             raise ApiError(408, f"the client fell more than {bounds.UNREAD_TOKENS} tokens behind the stream")
-        if generation.streams or not generation.unfinished:
+        if generation.changed if generation.streams else not generation.unfinished:
             generation.wake()

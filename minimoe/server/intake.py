@@ -36,10 +36,8 @@ class Intake:
         data = bytearray()
         try:
             await self._receive(receive, data)
-            size = len(data)
-            pool = (
-                None if size <= _SMALL_BYTES else self._prompts if size < _HUGE_BYTES else self._huge_prompts
-            )
+            threads = self._prompts if len(data) < _HUGE_BYTES else self._huge_prompts
+            pool = threads if len(data) > _SMALL_BYTES else None
             return await _run(pool, lambda: prepare(schema.model_validate(_parse(data))))
         finally:
             self._held_bytes -= len(data)

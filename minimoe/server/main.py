@@ -18,10 +18,10 @@ from starlette.applications import Starlette
 from minimoe.checkpoint.files import resolve
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import check_integer, check_number
+from minimoe.server.apis.model import ServedModel
 from minimoe.server.app import create_app
 from minimoe.server.dispatch import Dispatcher
-from minimoe.server.jobs import ServedModel
-from minimoe.server.process import EngineProcess
+from minimoe.server.process.link import EngineProcess
 from minimoe.text.defaults import sampling_defaults
 from minimoe.text.tokenizer import Tokenizer
 

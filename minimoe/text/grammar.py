@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from minimoe.engine.limits import Limits
 from minimoe.engine.params import StructuredOutputsParams
-from minimoe.text.replies import ReplyFormat, reply_format
-from minimoe.text.tokenizer import Tokenizer
+from minimoe.text.replies import ReplyFormat
 
 _WHITESPACE = r"[ \t\r\n]{1,32}"  # between JSON tokens: room to indent, but not to pad for ever
 _PARSER_LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the reply
@@ -149,18 +148,3 @@ class Vocabulary:
         """Other threads run meanwhile."""
         matcher = _on_deep_stack(lambda: LLMatcher(self._tokens, grammar, log_level=0, limits=_PARSER_LIMITS))
         return GrammarConstraint(matcher)
-
-
-class GrammarCompiler:
-    """Both steps, for a caller that has the tokenizer and the engine in one process."""
-
-    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
-        self._vocabulary = Vocabulary(tokenizer.backend.to_str(), tokenizer.backend.get_vocab_size(), limits)
-        self._raw, self._chat = ReplyFormat(tokenizer), reply_format(tokenizer)
-
-    def constraint(
-        self, structured_outputs: StructuredOutputsParams, prompt_ids: Sequence[int], chat: bool
-    ) -> GrammarConstraint:
-        """With `chat`, the model may reason first. A bad schema or pattern raises `ValueError`."""
-        form = self._chat if chat else self._raw
-        return self._vocabulary.compile(build_grammar(form, prompt_ids, structured_outputs))

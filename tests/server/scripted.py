@@ -12,10 +12,10 @@ import openai
 
 from minimoe.engine.limits import Limits
 from minimoe.engine.outputs import Output, Stats
+from minimoe.server.apis.model import ServedModel
 from minimoe.server.app import create_app
-from minimoe.server.jobs import ServedModel
 from minimoe.server.main import Server
-from minimoe.server.wire import Abort
+from minimoe.server.process.wire import Abort
 from tests.text.reply_families import END, VOCAB_SIZE
 
 CONTEXT = 1_000_000

@@ -146,3 +146,23 @@ def test_prompts_are_not_logged(small_server):
     complete(small_server, prompt="a private matter")
     httpx.post(f"{small_server.url}/v1/completions", json={"prompt": ["a private matter", 1]})
     assert "private" not in small_server.log and "Traceback" not in small_server.log
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_is_scored_once_for_all_its_choices(small_server, stream):
+    fields = {
+        "prompt": list(range(30, 230)),
+        "echo": True,
+        "logprobs": 0,
+        "max_tokens": 2,
+        "ignore_eos": True,
+    }
+    [alone] = complete(small_server, **fields)["choices"]
+    before = read_metrics(small_server.url)["cached_tokens_total"]
+    reply = complete(small_server, **fields, n=3, stream=stream)
+    entries = [chunk["choices"][0] for chunk in reply] if stream else reply["choices"]
+    for index in range(3):
+        first = next(entry for entry in entries if entry["index"] == index)
+        scores = first["logprobs"]["token_logprobs"][1:200]
+        assert scores == pytest.approx(alone["logprobs"]["token_logprobs"][1:200], abs=1e-4)
+    assert read_metrics(small_server.url)["cached_tokens_total"] - before >= 2 * 128

@@ -9,7 +9,8 @@ from itertools import repeat
 import pytest
 
 from benchmarks.serving_tools import read_metrics
-from minimoe.server import bounds, jobs
+from minimoe.server import bounds
+from minimoe.text import grammar
 from tests.server.scripted import BODIES, CONTEXT, events, open_request, wait_for
 
 COMPLETIONS, CHAT, _ = BODIES
@@ -82,7 +83,7 @@ def test_slow_preparation_holds_up_nobody_else(scripted, monkeypatch, slow):
     server = scripted()
     owner, name, fields = {
         "tokenizing": (server.tokenizer, "encode", {"prompt": "a" * 100_000}),
-        "compiling": (jobs, "build_grammar", {"structured_outputs": {"regex": "a+"}}),
+        "compiling": (grammar, "build_grammar", {"structured_outputs": {"regex": "a+"}}),
     }[slow]
     original, entered, released = getattr(owner, name), threading.Event(), threading.Event()
 

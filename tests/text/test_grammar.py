@@ -5,8 +5,8 @@ import pytest
 
 from minimoe.engine.limits import Limits
 from minimoe.engine.params import StructuredOutputsParams as Form
-from minimoe.text.grammar import Calls, GrammarCompiler, Vocabulary, build_grammar
-from minimoe.text.replies import reply_format
+from minimoe.text.grammar import Calls, Vocabulary, build_grammar
+from minimoe.text.replies import ReplyFormat, reply_format
 from minimoe.text.tokenizer import Tokenizer
 from tests.text.reply_families import END, FAMILIES, VOCAB_SIZE, write_tokenizer
 
@@ -85,7 +85,8 @@ def test_the_answer_is_bound_and_the_reasoning_is_free(tokenizers, family, form,
 
 def test_no_reasoning_where_the_prompt_rules_it_out(tokenizers):
     qwen = tokenizers["qwen"]
-    raw = GrammarCompiler(qwen, LIMITS).constraint(Form(json=CITY), [1], chat=False)
+    vocabulary = Vocabulary(qwen.backend.to_str(), qwen.backend.get_vocab_size(), LIMITS)
+    raw = vocabulary.compile(build_grammar(ReplyFormat(qwen), [1], Form(json=CITY)))
     for constraint in raw, compile_for(qwen, Form(json=CITY), enable_thinking=False)[0]:
         assert accepts(qwen, constraint, OSLO)
         assert not accepts(qwen, constraint, "<think>Hm</think>" + OSLO)

@@ -1,6 +1,7 @@
 """A request to /v1/responses, restated as a chat request."""
 
-from minimoe.server.schemas import InputItem, Object, ResponsesRequest, TextPart
+from minimoe.server.apis.responses.schema import InputItem, ResponsesRequest, TextPart
+from minimoe.server.apis.schema import Object
 
 
 def with_chat_fields(body: ResponsesRequest) -> ResponsesRequest:

@@ -1,9 +1,28 @@
 """/tokenize and /detokenize, in vLLM's shapes."""
 
 import orjson
+from pydantic import Field
 
-from minimoe.server.jobs import ServedModel
-from minimoe.server.schemas import DetokenizeRequest, TokenizeRequest
+from minimoe.jobs.chat import Chat
+from minimoe.server import bounds
+from minimoe.server.apis.model import ServedModel
+from minimoe.server.apis.openai.schema import ChatTool, Message, Templated
+from minimoe.server.apis.openai.translation import template_variables
+from minimoe.server.apis.schema import Addressed, List, TokenIds
+
+
+class TokenizeRequest(Addressed, Templated):
+    unsupported = {"chat_template": None}
+
+    prompt: str | None = None
+    messages: List[Message] | None = None
+    tools: List[ChatTool] = Field(default_factory=list, max_length=bounds.TOOLS)
+    add_special_tokens: bool | None = Field(None, description="By default, to a prompt but not to messages.")
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Addressed):
+    tokens: TokenIds
 
 
 def tokenize(model: ServedModel, body: TokenizeRequest) -> bytes:
@@ -15,7 +34,8 @@ def tokenize(model: ServedModel, body: TokenizeRequest) -> bytes:
     elif body.add_special_tokens:
         raise ValueError("add_special_tokens is not supported with messages: the chat template adds them")
     else:
-        ids = model.render(body, body.messages, body.tools)
+        variables = template_variables(model, body)
+        ids = model.render(Chat(body.messages, body.tools, variables, body.reasoning_effort))
     names = list(map(model.tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None
     return orjson.dumps(
         {"count": len(ids), "max_model_len": model.limits.max_model_len, "tokens": ids, "token_strs": names}

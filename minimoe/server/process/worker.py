@@ -18,7 +18,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from minimoe.engine.outputs import Output
-from minimoe.server.wire import Abort, Frames, Submit, frame, unpack
+from minimoe.jobs.job import Submit
+from minimoe.server.process.wire import Abort, Frames, frame
 from minimoe.text.grammar import GrammarConstraint, Vocabulary
 
 if TYPE_CHECKING:
@@ -30,25 +31,27 @@ _COMPILE_POLL_SECONDS = 0.001
 
 class Worker:
     def __init__(self, link: socket.socket, engine: "Engine", vocabulary: Vocabulary) -> None:
-        self._link, self._engine, self._vocabulary = link, engine, vocabulary
+        self._link = link
+        self._engine = engine
+        self._vocabulary = vocabulary
         self._frames = Frames()
         self._compilers = ThreadPoolExecutor(4)
-        self._compiling: list[tuple[Submit, Future[list[GrammarConstraint]]]] = []
-        self._awaiting_grammar: set[int] = set()  # request ids, less the aborted ones
+        self._compiling: dict[int, tuple[Submit, Future[list[GrammarConstraint]]]] = {}  # by request id
         self._refused: list[Output] = []
 
     def run(self) -> None:
         heartbeat_due = 0.0
         while True:
             if self._wait_for_commands():
-                for message in self._frames.feed(_read(self._link)):
-                    self._obey(unpack(message))
+                for command in self._frames.feed(_read(self._link)):
+                    self._obey(command)
             if self._compiling:
                 self._add_compiled()
             outputs, self._refused = self._refused, []
             if self._engine.busy:
                 outputs += self._engine.step()
             if outputs or not self._engine.busy or time.monotonic() > heartbeat_due:
+                # Plain tuples pickle several times faster than named ones.
                 self._link.sendall(frame((list(map(tuple, outputs)), tuple(self._engine.stats()))))
                 heartbeat_due = time.monotonic() + HEARTBEAT_SECONDS
 
@@ -59,47 +62,34 @@ class Worker:
 
     def _obey(self, command: Submit | Abort) -> None:
         if isinstance(command, Abort):
-            self._awaiting_grammar.difference_update(command.request_ids)
             for request_id in command.request_ids:
+                self._compiling.pop(request_id, None)
                 self._engine.abort(request_id)
         elif command.grammar is None:
-            for request_id in _request_ids(command):
+            for request_id in command.request_ids:
                 self._add(command, request_id, None)
         else:
-            self._awaiting_grammar.update(_request_ids(command))
-            compiled = self._compilers.submit(self._compile, command.grammar, len(_request_ids(command)))
-            self._compiling.append((command, compiled))
+            compiled = self._compilers.submit(self._compile, command.grammar, len(command.request_ids))
+            self._compiling |= dict.fromkeys(command.request_ids, (command, compiled))
 
     def _compile(self, grammar: str, count: int) -> list[GrammarConstraint]:
         first = self._vocabulary.compile(grammar)
         return [first, *(first.copy() for _ in range(count - 1))]
 
     def _add_compiled(self) -> None:
-        jobs, self._compiling = self._compiling, []
-        for submit, compiled in jobs:
-            if not compiled.done():
-                self._compiling.append((submit, compiled))
-                continue
-            for i, request_id in enumerate(_request_ids(submit)):
-                if request_id in self._awaiting_grammar:
-                    self._awaiting_grammar.remove(request_id)
-                    if error := compiled.exception():
-                        self._refused.append(Output(request_id, [], "error", error=str(error)))
-                    else:
-                        self._add(submit, request_id, compiled.result()[i])
+        for request_id, (submit, compiled) in list(self._compiling.items()):
+            if compiled.done():
+                del self._compiling[request_id]
+                if error := compiled.exception():
+                    self._refused.append(Output(request_id, [], "error", error=str(error)))
+                else:
+                    self._add(submit, request_id, compiled.result().pop())
 
     def _add(self, submit: Submit, request_id: int, constraint: GrammarConstraint | None) -> None:
-        prompt, choice = divmod(request_id - submit.first_id, submit.params.n)
         try:
-            self._engine.add(
-                request_id, submit.prompts[prompt], submit.params, choice=choice, constraint=constraint
-            )
+            submit.add_to(self._engine, request_id, constraint)
         except ValueError as error:
             self._refused.append(Output(request_id, [], "error", error=str(error)))
-
-
-def _request_ids(submit: Submit) -> range:
-    return range(submit.first_id, submit.first_id + len(submit.prompts) * submit.params.n)
 
 
 def _read(link: socket.socket) -> bytes:

@@ -7,24 +7,32 @@ from typing import Any
 
 import orjson
 
-from minimoe.server import items
-from minimoe.server.choice import Choice
+from minimoe.jobs.choice import Choice
+from minimoe.server.apis.model import ServedModel
+from minimoe.server.apis.openai.logprobs import chat_logprobs
+from minimoe.server.apis.openai.translation import chat_job
+from minimoe.server.apis.openai.writer import SampledWriter
+from minimoe.server.apis.responses.schema import ResponsesRequest
+from minimoe.server.apis.responses.translation import (
+    chat_messages,
+    chat_tools,
+    function_tools,
+    with_chat_fields,
+)
+from minimoe.server.apis.schema import Object
+from minimoe.server.apis.writer import new_id
 from minimoe.server.errors import ApiError
-from minimoe.server.jobs import ServedModel
-from minimoe.server.schemas import Object, ResponsesRequest
-from minimoe.server.writers.logprobs import chat_logprobs
-from minimoe.server.writers.writer import Writer, new_id
 
 # By the kind of piece that fills an item: the name of its text in events.
 _TEXTS = {"reasoning": "reasoning_text", "content": "output_text", "arguments": "function_call_arguments"}
 
 
-class ResponsesWriter(Writer):
+class ResponsesWriter(SampledWriter):
     body: ResponsesRequest
 
     def __init__(self, model: ServedModel, body: ResponsesRequest) -> None:
-        body = items.with_chat_fields(body)
-        super().__init__(model, body, model.chat_job(body, items.chat_messages(body), items.chat_tools(body)))
+        body = with_chat_fields(body)
+        super().__init__(model, body, chat_job(model, body, chat_messages(body), chat_tools(body)))
         self._id, self._created = new_id("resp_"), int(time.time())
         self._numbers = count()
         self._output: list[Object] = []  # the finished items
@@ -38,7 +46,7 @@ class ResponsesWriter(Writer):
         self._logprobs: list[Object] = []
 
     def whole(self) -> Object:
-        self.update(self.choices[0])
+        self.update(self.job.choices[0])
         return self._finished_response()
 
     def opening(self) -> bytes:
@@ -47,7 +55,7 @@ class ResponsesWriter(Writer):
 
     def update(self, choice: Choice) -> bytes:
         if self._has_extras:
-            extras = self._extras(choice, first=True)
+            extras = self._extras(choice, first=choice.generated == len(choice.token_ids))
             if "token_ids" in extras:
                 self._extra_fields.setdefault("token_ids", []).extend(extras.pop("token_ids"))
             self._extra_fields |= extras
@@ -144,10 +152,9 @@ class ResponsesWriter(Writer):
             "output_tokens_details": {"reasoning_tokens": reasoning},
             "total_tokens": prompt + generated,
         }
-        if self.choices[0].finish_reason == "length":
-            return self._response(
-                "incomplete", usage=usage, incomplete_details={"reason": "max_output_tokens"}
-            )
+        if self.job.choices[0].finish_reason == "length":
+            details = {"reason": "max_output_tokens"}
+            return self._response("incomplete", usage=usage, incomplete_details=details)
         return self._response("completed", usage=usage)
 
     def _response(self, status: str, **fields: Any) -> Object:
@@ -158,7 +165,7 @@ class ResponsesWriter(Writer):
             **{"status": status, "output": self._output, "store": False, "truncation": "disabled"},
             **dict.fromkeys(("error", "incomplete_details", "usage", "instructions", "previous_response_id")),
             **body.model_dump(include=echoed, exclude_none=True, by_alias=True),
-            "tools": items.function_tools(body),
+            "tools": function_tools(body),
             "reasoning": {"effort": body.reasoning_effort, "summary": None},
             "max_output_tokens": params.max_tokens,
             "temperature": params.temperature,

@@ -12,7 +12,8 @@ from typing import Any
 from minimoe.engine.limits import Limits
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.outputs import Output, Stats
-from minimoe.server.wire import Abort, Frames, Submit, frame, pack
+from minimoe.jobs.job import Submit
+from minimoe.server.process.wire import Abort, Frames, frame
 from minimoe.text.tokenizer import Tokenizer
 
 _STEP_TIMEOUTS = {"cuda": 60.0, "cpu": 600.0}  # seconds
@@ -20,7 +21,7 @@ _TICK_SECONDS = 0.25
 
 
 class EngineProcess(asyncio.Protocol):
-    """An `EngineLink` to a child process, which starts loading at once and dies with this one."""
+    """It starts loading at once, and dies with this one. From `connect` on, calls are on the event loop."""
 
     def __init__(self, model: str, options: EngineOptions, timeout: float | None = None) -> None:
         self._timeout = timeout
@@ -31,7 +32,7 @@ class EngineProcess(asyncio.Protocol):
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "minimoe.server.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "minimoe.server.process.worker", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -58,7 +59,8 @@ class EngineProcess(asyncio.Protocol):
     async def connect(
         self, on_step: Callable[[Sequence[Output], Stats], None], on_failure: Callable[[str], None]
     ) -> None:
-        self._on_step, self._on_failure = on_step, on_failure
+        self._on_step = on_step
+        self._on_failure = on_failure
         self._transport, _ = await asyncio.get_running_loop().create_unix_connection(
             lambda: self, sock=self._socket
         )
@@ -66,7 +68,7 @@ class EngineProcess(asyncio.Protocol):
 
     def send(self, command: Submit | Abort) -> None:
         if not self._transport.is_closing():
-            self._transport.write(frame(pack(command)))
+            self._transport.write(frame(command))
 
     def data_received(self, data: bytes) -> None:
         self._silence = 0.0
@@ -89,7 +91,8 @@ class EngineProcess(asyncio.Protocol):
 
     def _fail(self, reason: str) -> None:
         if not self._over:
-            self._over, self.failure = True, reason
+            self._over = True
+            self.failure = reason
             self._child.kill()
             self._on_failure(reason)
 

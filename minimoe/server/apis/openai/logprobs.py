@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from minimoe.engine.outputs import TokenLogprobs
-from minimoe.server.schemas import Object
+from minimoe.server.apis.schema import Object
 from minimoe.text.tokenizer import Tokenizer
 
 _FLOOR = -9999.0  # JSON has no infinity

@@ -1,18 +1,11 @@
-"""The bodies of requests. Null means absent, and unknown fields are ignored.
+"""The bodies of requests. Ranges that the Python API shares are checked there, by `SamplingParams`."""
 
-Ranges that the Python API shares are checked there, by `SamplingParams`.
-"""
+from typing import Annotated, Any, Literal
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
-
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, model_validator
+from pydantic import Field, WithJsonSchema
 
 from minimoe.server import bounds
-
-T = TypeVar("T")
-List = Annotated[list[T], Field(fail_fast=True)]  # or a million bad entries would make a million errors
-TokenIds = List[StrictInt]
-Object = dict[str, Any]
+from minimoe.server.apis.schema import Addressed, List, Object, Schema, TokenIds
 
 
 def _shape(*required: str, **properties: Any) -> Object:
@@ -37,24 +30,6 @@ Message = Annotated[Object, WithJsonSchema(_MESSAGE)]
 ChatTool = Annotated[Object, WithJsonSchema(_CHAT_TOOL)]
 ResponsesTool = Annotated[Object, WithJsonSchema(_shape("type", type=_STRING, **_FUNCTION))]
 Mode = Literal["none", "auto", "required"]
-
-
-class Schema(BaseModel):
-    model_config = ConfigDict(frozen=True)  # so that a default is shared, not copied for each request
-    # Fields of OpenAI's or vLLM's that would change the answer, each with the value that would not.
-    unsupported: ClassVar[Object] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        fields = {name: value for name, value in fields.items() if value is not None}
-        for name in sorted(fields.keys() & cls.unsupported.keys()):
-            if fields[name] != cls.unsupported[name]:
-                hint = ": use structured_outputs" if name.startswith("guided_") else ""
-                raise ValueError(f"{name} is not supported{hint}")
-        return fields
 
 
 class StreamOptions(Schema):
@@ -83,10 +58,6 @@ class ResponseFormat(JsonSchema):
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-
-
-class Addressed(Schema):
-    model: str | None = None
 
 
 class Sampled(Addressed):
@@ -178,60 +149,3 @@ class ChatRequest(Conversational):
 
     messages: List[Message] = Field(min_length=1)
     tools: List[ChatTool] = Field(default_factory=list, max_length=bounds.TOOLS)
-
-
-class TextPart(Schema):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"] = "text"
-    text: str
-
-
-class InputItem(Schema):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | List[TextPart] = ""
-    summary: List[TextPart] = Field(default_factory=list)
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str = "{}"
-    output: str | List[TextPart] = ""
-
-
-class Reasoning(Schema):
-    effort: str | None = None
-
-
-class TextOptions(Schema):
-    unsupported = {"verbosity": "medium"}
-
-    format: ResponseFormat | None = None
-
-
-class ResponsesRequest(Conversational):
-    unsupported = Conversational.unsupported | {
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation")),
-        **{"background": False, "truncation": "disabled", "context_management": []},
-    }
-
-    input: str | List[InputItem]
-    instructions: str | None = None
-    tools: List[ResponsesTool] = Field(default_factory=list, max_length=bounds.TOOLS)
-    max_output_tokens: int | None = Field(None, ge=0)
-    reasoning: Reasoning = Reasoning()
-    text: TextOptions = TextOptions()
-    include: List[str] = Field(default_factory=list)
-    metadata: Object = Field(default_factory=dict)
-    n: int = Field(1, ge=1, le=1, description="A response has no choices.")
-
-
-class TokenizeRequest(Addressed, Templated):
-    unsupported = {"chat_template": None}
-
-    prompt: str | None = None
-    messages: List[Message] | None = None
-    tools: List[ChatTool] = Field(default_factory=list, max_length=bounds.TOOLS)
-    add_special_tokens: bool | None = Field(None, description="By default, to a prompt but not to messages.")
-    return_token_strs: bool = False
-
-
-class DetokenizeRequest(Addressed):
-    tokens: TokenIds

@@ -1,0 +1,127 @@
+"""One sequence of a job: its tokens, turned into the pieces of a reply."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from minimoe.engine.outputs import FinishReason, Output, TokenLogprobs
+from minimoe.engine.params import SamplingParams
+from minimoe.text.replies import Piece, ReplyReader
+
+
+@dataclass(slots=True)
+class Prompt:
+    """What a prompt's choices share. The first of them fills in what the engine reports."""
+
+    ids: list[int]
+    text: str | None = None  # if it was given as text
+    logprobs: list[TokenLogprobs | None] | None = None
+    cached_tokens: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Choice:
+    """Its pieces, ids and logprobs gather until `clear`, so a slow reader gets larger chunks."""
+
+    index: int  # in its job
+    prompt: Prompt
+    params: SamplingParams
+    _eos_ids: Collection[int]
+    _reader: ReplyReader | None
+    _parallel_calls: bool
+    pieces: list[Piece] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    _cleared_tokens: int = 0
+    reasoning_tokens: int = 0
+    calls: int = 0
+    started: bool = False
+    ids_only: bool = False  # until the last output, extending `token_ids` is all that `add` would do
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
+    stop_reason: str | int | None = None  # the stop string or stop token that ended it
+    error: str | None = None
+
+    @property
+    def generated(self) -> int:
+        return self._cleared_tokens + len(self.token_ids)
+
+    def clear(self) -> None:
+        self._cleared_tokens += len(self.token_ids)
+        self.pieces = []
+        self.token_ids = []
+        self.logprobs = []
+
+    def add(self, output: Output) -> None:
+        """If this ends the choice and the output does not, the caller aborts the sequence."""
+        if not self.started:
+            self._start(output)
+        ids = output.token_ids
+        if output.finish_reason:
+            ids = self._end(output)
+        elif self._reader:
+            ids = self._read(self._reader, ids)
+        self.token_ids += ids
+        if output.logprobs:
+            self.logprobs += output.logprobs[: len(ids)]
+
+    def _start(self, output: Output) -> None:
+        self.started = True
+        self.ids_only = self._reader is None and self.params.logprobs is None
+        if self.index % self.params.n == 0:
+            self.prompt.cached_tokens = output.num_cached_tokens
+            self.prompt.logprobs = output.prompt_logprobs
+
+    def _read(self, reader: ReplyReader, ids: list[int]) -> list[int]:
+        """Read tokens until the reply ends, and return those that were read."""
+        for count, token in enumerate(ids, 1):
+            self._gather(reader, reader.feed(token))
+            self.reasoning_tokens += reader.parser.reasoning
+            if self.finish_reason:
+                return ids[:count]
+        return ids
+
+    def _end(self, output: Output) -> list[int]:
+        """Take the last output, and return the tokens of it that belong to the reply."""
+        ids = output.token_ids
+        last = ids[-1] if ids and output.finish_reason == "stop" else None
+        at_eos = last in self._eos_ids
+        at_stop_token = not at_eos and last in (self.params.stop_token_ids or ())
+        if reader := self._reader:
+            read = self._read(reader, ids[:-1] if at_eos or at_stop_token else ids)  # neither is text
+            if self.finish_reason:
+                return read
+            self._gather(reader, reader.flush())
+        self._finish(output.finish_reason, last if at_stop_token else None)
+        self.error = output.error
+        return ids
+
+    def _gather(self, reader: ReplyReader, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if piece[0] == "call":
+                if self.calls and not self._parallel_calls:
+                    return self._finish("stop", None)
+                self.calls += 1
+            self.pieces.append(piece)
+        if reader.stop_string is not None:
+            self._finish("stop", reader.stop_string)
+
+    def _finish(self, reason: FinishReason | None, stop_reason: str | int | None) -> None:
+        if not self.finish_reason:
+            self.finish_reason = "tool_calls" if reason == "stop" and self.calls else reason
+            self.stop_reason = stop_reason
+
+
+def join_pieces(pieces: Iterable[Piece]) -> tuple[str, str, list[tuple[str | None, str]]]:
+    """The reasoning, the answer, and each call's name and arguments. No name: the rest of an earlier call."""
+    texts: dict[str, list[str]] = {"reasoning": [], "content": []}
+    calls: list[tuple[str | None, list[str]]] = []
+    for kind, text in pieces:
+        if kind == "call":
+            calls.append((text, []))
+        elif kind == "arguments":
+            calls = calls or [(None, [])]
+            calls[-1][1].append(text)
+        else:
+            texts[kind].append(text)
+    joined = [(name, "".join(parts)) for name, parts in calls]
+    return "".join(texts["reasoning"]), "".join(texts["content"]), joined

@@ -1,0 +1,86 @@
+"""From what a caller gives to a job."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import product
+
+from minimoe.engine.limits import Limits
+from minimoe.engine.params import SamplingParams
+from minimoe.jobs.chat import Chat
+from minimoe.jobs.choice import Choice, Prompt
+from minimoe.jobs.job import Job
+from minimoe.text.replies import ReplyFormat, ReplyReader, reply_format
+from minimoe.text.tokenizer import Tokenizer
+
+
+class JobFactory:
+    """Bad input raises `ValueError`. Threads may share one."""
+
+    def __init__(self, tokenizer: Tokenizer | None, limits: Limits) -> None:
+        self.tokenizer = tokenizer
+        self.limits = limits
+
+    def from_prompts(
+        self, given: Iterable[str | list[int]], params: SamplingParams, add_special_tokens: bool = True
+    ) -> Job:
+        """Each prompt is text or token ids, and is continued as it stands."""
+        prompts = []
+        for each in given:
+            if isinstance(each, str):
+                ids = self.tokenizer_for("a text prompt").encode(each, add_special_tokens) if each else []
+                prompts.append(Prompt(ids, each))
+            else:
+                prompts.append(Prompt(each))
+            self.limits.check(prompts[-1].ids, params)
+        if params.stop or params.structured_outputs:
+            self.tokenizer_for("a stop string" if params.stop else "structured_outputs")
+        return self._job(prompts, params, ReplyFormat(self.tokenizer) if self.tokenizer else None, Chat(()))
+
+    def from_chat(self, chat: Chat, params: SamplingParams) -> Job:
+        form = self.chat_format
+        if chat.tools and not form.calls_tools:
+            raise ValueError("tools are not supported: minimoe cannot parse this model's calls")
+        if form.stop_ids and not params.ignore_eos:
+            params = replace(params, stop_token_ids=(*(params.stop_token_ids or ()), *form.stop_ids))
+        ids = self.render(chat)
+        self.limits.check(ids, params)
+        return self._job([Prompt(ids)], params, form, chat)
+
+    def render(self, chat: Chat) -> list[int]:
+        """The prompt for the assistant's next turn."""
+        effort = self.chat_format.effort_variables(chat.reasoning_effort) if chat.reasoning_effort else {}
+        tools = () if chat.tool_choice == "none" else chat.tools
+        return self.tokenizer_for("a chat").render_chat(chat.messages, tools, **{**effort, **chat.variables})
+
+    def _job(
+        self, prompts: list[Prompt], params: SamplingParams, form: ReplyFormat | None, chat: Chat
+    ) -> Job:
+        functions = chat.callable_functions()
+        names = frozenset(function["name"] for function in functions)
+        eos_ids = () if params.ignore_eos else self.limits.eos_token_ids
+        choices = []
+        for index, (prompt, _) in enumerate(product(prompts, range(params.n))):
+            reader = None
+            if form and params.detokenize:
+                reader = ReplyReader(form.parser(prompt.ids, names, params.skip_special_tokens), params)
+            choices.append(Choice(index, prompt, params, eos_ids, reader, chat.parallel_calls))
+        job = Job(prompts, params, choices, finds_calls=bool(names))
+        required = chat.tool_choice == "required"
+        if form and (params.structured_outputs or required or any(each.get("strict") for each in functions)):
+            if chat.variables.get("continue_final_message"):
+                raise ValueError("continue_final_message cannot be combined with structured output")
+            from minimoe.text.grammar import Calls, build_grammar  # loads llguidance
+
+            calls = Calls(functions, required, chat.parallel_calls)
+            job.build_grammar = partial(build_grammar, form, prompts[0].ids, params.structured_outputs, calls)
+        return job
+
+    @cached_property
+    def chat_format(self) -> ReplyFormat:
+        return reply_format(self.tokenizer_for("a chat"))
+
+    def tokenizer_for(self, need: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(f"{need} needs the tokenizer, and this LLM has skip_tokenizer_init=True")
+        return self.tokenizer

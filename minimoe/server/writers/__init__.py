@@ -1,1 +1,0 @@
-"""Each route's reply, in its own JSON."""
