@@ -6,20 +6,43 @@ The caller promises that those were written before the latest launch without `pr
 
 from minimoe.kernels.attention.paged import attention, plan_attention
 from minimoe.kernels.attention.rope import rope_and_store, rope_and_store_latent
+from minimoe.kernels.deltanet.deltanet import gated_delta, plan_delta
 from minimoe.kernels.layout.copy import copy
 from minimoe.kernels.layout.reorder import fold, gather_rows, last_tokens, scatter_rows, unfold
-from minimoe.kernels.norms.norm import add_rms_norm, rms_norm, unpermute, unpermute_add_rms_norm
+from minimoe.kernels.norms.norm import (
+    add_rms_norm,
+    join_branches,
+    rms_norm,
+    unpermute,
+    unpermute_add_rms_norm,
+)
 from minimoe.kernels.products.grouped import grouped_linear
-from minimoe.kernels.products.linear import linear
+from minimoe.kernels.products.linear import head_linear, linear
 from minimoe.kernels.products.pack import pack_weights
 from minimoe.kernels.routing.routing import add_norm_route, order_rows, permute, route
 from minimoe.kernels.runtime.nvrtc import KernelError
-from minimoe.kernels.sampling.sampling import adjust_logits, logprobs, mask_logits, sample
-from minimoe.kernels.types import PAGE_SIZE, AttentionPlan, Gating, PackedWeights, Router, RowOrder, SwiGLU
+from minimoe.kernels.sampling.sampling import adjust_logits, cap_logits, logprobs, mask_logits, sample
+from minimoe.kernels.types import (
+    DELTA_CHUNK,
+    GEGLU,
+    PAGE_SIZE,
+    AttentionPlan,
+    DeltaNet,
+    DeltaPlan,
+    Gating,
+    PackedWeights,
+    Router,
+    RowOrder,
+    SwiGLU,
+)
 
 __all__ = [
+    "DELTA_CHUNK",
+    "GEGLU",
     "PAGE_SIZE",
     "AttentionPlan",
+    "DeltaNet",
+    "DeltaPlan",
     "Gating",
     "KernelError",
     "PackedWeights",
@@ -30,10 +53,14 @@ __all__ = [
     "add_rms_norm",
     "adjust_logits",
     "attention",
+    "cap_logits",
     "copy",
     "fold",
+    "gated_delta",
     "gather_rows",
     "grouped_linear",
+    "head_linear",
+    "join_branches",
     "last_tokens",
     "linear",
     "logprobs",
@@ -42,6 +69,7 @@ __all__ = [
     "pack_weights",
     "permute",
     "plan_attention",
+    "plan_delta",
     "rms_norm",
     "rope_and_store",
     "rope_and_store_latent",

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 PAGE_SIZE = 16  # tokens in one page of the KV cache
+HEAD_DIMS = (64, 128, 256, 512)  # of grouped heads, on the GPU
+DELTA_CHUNK = 64  # tokens that DeltaNet's prefill takes at a time
 
 
 @dataclass(frozen=True)
@@ -23,20 +25,28 @@ class Gating:
     group_top: int = 1  # a group ranks by the sum of its best 1 or 2 biased scores
     scale: float = 1.0  # multiplies the weights, after renormalising
     shared: int = 0  # further experts, numbered after the routed ones, that all tokens take at weight 1
+    gated_shared: bool = False  # or else at the sigmoid of one more logit, the last
+    expert_scales: Tensor | None = None  # [experts] float32, multiplies each expert's weight last
 
 
 @dataclass(frozen=True)
 class Router:
     """A router's weights, for `add_norm_route`. One stream at a time may use it."""
 
-    weight: Tensor  # [experts, width]
-    bias: Tensor | None  # [experts], of the weight's type, added to the logits
+    weight: Tensor  # [logits, width]
+    bias: Tensor | None  # [logits], of the weight's type, added to the logits
     gating: Gating
     held: range  # the experts, shared ones included, whose weights are on this device
+    norm: Tensor | None = None  # the weight of a norm of its own, in place of the experts'
     _arrivals: Tensor = field(init=False, repr=False)  # block counters, zero between launches
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_arrivals", torch.zeros(257, dtype=torch.int32, device=self.weight.device))
+
+    @property
+    def experts(self) -> int:
+        """The routed ones."""
+        return len(self.weight) - self.gating.gated_shared
 
 
 class RowOrder(NamedTuple):
@@ -49,11 +59,20 @@ class RowOrder(NamedTuple):
 
 @dataclass(frozen=True)
 class SwiGLU:
-    """`g * sigmoid(alpha * g) * (u + shift)`, with `g = min(gate, limit)` and `u = clamp(up, ±limit)`."""
+    """`g * sigmoid(alpha * g + cubic * g**3) * (u + shift)`.
+
+    Here `g = min(gate, limit)` and `u = clamp(up, ±limit)`.
+    """
 
     alpha: float = 1.0
     limit: float = math.inf
     shift: float = 0.0
+    cubic: float = 0.0
+
+
+# GELU in its tanh form, as (1 + tanh(x)) / 2 is sigmoid(2x).
+GEGLU = SwiGLU(alpha=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+Format = Literal["plain", "mxfp4", "fp8", "fp8_rows", "nvfp4", "int4", "int4_zeros"]
 
 
 @dataclass(frozen=True)
@@ -63,15 +82,17 @@ class PackedWeights:
     The layout depends on the device and may change between releases: do not store it.
     """
 
-    format: Literal["plain", "mxfp4", "fp8"]
+    format: Format
     shape: tuple[int, int, int]  # groups, rows (gate and up together), columns
     activation: SwiGLU | None
     data: Tensor
     scales: Tensor | None = None  # on the CPU; on the GPU they lie inside `data`
     bias: Tensor | None = None
-    block: tuple[int, int] = (128, 128)  # rows and columns that share an FP8 scale
+    block: tuple[int, int] = (128, 128)  # rows and columns that share a scale
     factor: float = 1.0  # a power of two taken out of the stored scales
     fp8_activations: bool = False
+    zeros: Tensor | None = None  # like `scales`
+    row_scales: Tensor | None = None
 
     def rounds_tokens(self, rows: int) -> bool:
         """Whether a product of that many rows runs in FP8: only once arithmetic bounds it."""
@@ -83,7 +104,8 @@ class PackedWeights:
 
     @property
     def nbytes(self) -> int:
-        return sum(t.nbytes for t in (self.data, self.scales, self.bias) if t is not None)
+        parts = (self.data, self.scales, self.bias, self.zeros, self.row_scales)
+        return sum(part.nbytes for part in parts if part is not None)
 
 
 @dataclass(frozen=True)
@@ -102,3 +124,44 @@ class AttentionPlan:
     decode_work: Tensor | None = None  # work lists for the GPU's blocks
     prefill_work: Tensor | None = None
     merge_work: Tensor | None = None
+    head_dim: int | None = None
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """A Gated DeltaNet layer's weights, but for its projections. Adjacent value heads share a key head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv: Tensor  # [taps, channels], of the activations' type; the last tap meets the current token
+    gates: Tensor  # [2 * value_heads, hidden]: the rows of each head's write strength, then of its decay
+    a_log: Tensor  # [value_heads] float32
+    dt_bias: Tensor  # [value_heads] float32
+    norm: Tensor  # [value_dim] float32
+    eps: float
+
+    @property
+    def channels(self) -> int:
+        """A token's queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state_size(self) -> int:
+        """The float32 values that hold one request's matrices and convolution history."""
+        return self.value_heads * self.value_dim * self.key_dim + -(-self.conv.nbytes // 4)
+
+
+@dataclass(frozen=True)
+class DeltaPlan:
+    """One step's rows and states, as `plan_delta` lists them. All DeltaNet layers share it."""
+
+    starts: Tensor
+    lengths: Tensor
+    sources: Tensor
+    targets: Tensor
+    snapshots: Tensor
+    single_work: Tensor | None = None  # for the GPU's blocks: rows of one token, longer rows, their chunks
+    row_work: Tensor | None = None
+    chunk_work: Tensor | None = None

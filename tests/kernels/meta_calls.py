@@ -4,7 +4,7 @@ import torch
 
 from minimoe import kernels
 from minimoe.kernels.runtime import jit
-from minimoe.kernels.types import PAGE_SIZE, Gating, Router, SwiGLU
+from minimoe.kernels.types import PAGE_SIZE, DeltaNet, Gating, Router, SwiGLU
 from tests.kernels.inputs import FP8
 
 OPERATORS = sorted(name for name in kernels.__all__ if name.islower())
@@ -32,7 +32,7 @@ def call(operator, **arguments):
 
 def calls(tokens):
     """Each operator's name and arguments. The first tensor is the one whose device the others must share."""
-    for family in row_calls, product_calls, attention_calls, logit_calls, copy_calls:
+    for family in row_calls, product_calls, attention_calls, wide_calls, delta_calls, logit_calls, copy_calls:
         yield from family(tokens)
 
 
@@ -50,6 +50,16 @@ def row_calls(t):
     yield call("order_rows", experts=i32(t, 4), num_experts=128)
     yield call("permute", x=x, experts=i32(t, 4), num_experts=128)
     yield call("add_norm_route", x=x, residual=x, **norm, router=router, live=i32(1))
+    yield call("add_rms_norm", x=x, residual=x, **norm, pre_norm=meta(2880))
+    yield call("join_branches", **rows, dense=x, residual=x, norms=meta(3, 2880), **norm)
+    gating = Gating(8, shared=1, gated_shared=True, expert_scales=f32(256))
+    yield call(
+        "add_norm_route",
+        x=x,
+        residual=x,
+        **norm,
+        router=Router(meta(257, 2880), None, gating, range(257), meta(2880)),
+    )
 
 
 def product_calls(t):
@@ -74,6 +84,17 @@ def product_calls(t):
         yield call(
             "grouped_linear", x=meta(t, 4096), weights=kernels.pack_weights(**fp8, fp8_activations=rounds)
         )
+    for scaled in (
+        {"weight": u8(1, 4096, 1024), "scales": meta(1, 4096, 128, dtype=FP8), "row_scales": f32(1, 4096)},
+        {"weight": u8(1, 4096, 1024), "scales": f32(1, 4096, 64), "zeros": u8(1, 4096, 64), "block": (1, 32)},
+        {"weight": meta(1, 4096, 2048, dtype=FP8), "row_scales": f32(1, 4096)},
+    ):
+        yield call("pack_weights", **scaled)
+        if t in (1, 8192):
+            yield call(
+                "linear", x=meta(t, 2048), weight=kernels.pack_weights(**scaled), out_dtype=torch.float32
+            )
+    yield call("head_linear", x=meta(t, 20, 512), weight=meta(20, 256, 512))
     yield call("linear", x=meta(t, 2880), weight=meta(5120, 2880), bias=meta(5120))
     yield call("linear", x=meta(t, 7168), weight=meta(129_280, 7168), out_dtype=torch.float32)
 
@@ -103,10 +124,37 @@ def attention_calls(t):
         yield call("attention", q=meta(t, heads, size), cache=cache, plan=plan, scale=0.1, **options)
 
 
+def wide_calls(t):
+    rows = min(t, 64)
+    step = {"starts": i32(rows + 1), "lengths": i32(rows), "slots": i32(rows), "page_table": i32(64, 512)}
+    for size, options in (256, {"rotary_dim": 64}), (512, {"rotary_dim": 512, "norm_values": True}):
+        cache = meta(9, 2, 2, PAGE_SIZE, size)
+        store = {"positions": i32(t), "cos_sin": f32(99, size // 4), "cache": cache, "locations": i32(t)}
+        yield call(
+            "rope_and_store", qkv=meta(t, 20 * size), **store, q_norm=f32(size), k_norm=f32(size), **options
+        )
+        plan = kernels.plan_attention(**step, tokens=t, heads=16, kv_heads=2, prefill=t > rows, head_dim=size)
+        yield call(
+            "attention", q=meta(t, 16, size), cache=cache, plan=plan, scale=0.1, gate=meta(t, 16 * size)
+        )
+
+
+def delta_calls(t):
+    rows = min(t, 64)
+    step = {"starts": i32(rows + 1), "lengths": i32(rows), "sources": i32(rows), "targets": i32(rows)}
+    yield call("plan_delta", **step, snapshots=i32(t))
+    plan = kernels.plan_delta(**step, snapshots=i32(t), prefill=t > rows)
+    net = DeltaNet(16, 32, 128, 128, meta(4, 8192), meta(64, 2048), f32(32), f32(32), f32(128), 1e-6)
+    yield call(
+        "gated_delta", x=meta(t, 2048), qkvz=meta(t, 12288), net=net, states=f32(9, net.state_size), plan=plan
+    )
+
+
 def logit_calls(t):
     logits, seeds = f32(t, 201_088), meta(t, dtype=torch.int64)
     cuts = {"top_k": i32(t), "top_p": f32(t), "min_p": f32(t)}
     yield call("sample", logits=logits, temperature=f32(t), **cuts, seeds=seeds, positions=i32(t))
+    yield call("cap_logits", logits=logits, cap=30.0)
     yield call("logprobs", logits=logits, tokens=i32(t), n=5)
     yield call("adjust_logits", logits=logits, rows=i32(7), tokens=i32(7), penalty=f32(7), offset=f32(7))
     yield call("mask_logits", logits=logits, rows=i32(t), allowed=i32(t, 6284))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from minimoe.kernels.types import PAGE_SIZE
-from tests.kernels.inputs import NAN, ints, randn
+from tests.kernels.inputs import NAN, ints, randn, strided
 
 
 class Heads(NamedTuple):
@@ -15,6 +15,7 @@ class Heads(NamedTuple):
     size: int
     window: int | None = None
     sinks: bool = False
+    gated: bool = False
 
     @property
     def latent(self):
@@ -51,6 +52,8 @@ class PagedStep:
         self.q = randn(self.live + padding, shape.heads, shape.size, device=device, scale=sharpness)
         self.q[self.live :] = NAN
         self.sinks = 2 + 3 * torch.randn(shape.heads, device=device) if shape.sinks else None
+        gate = randn(len(self.q), shape.heads * shape.size, device=device, scale=2.0)
+        self.gate = strided(gate) if shape.gated else None
 
     def plan(self, operators):
         """`operators` is `minimoe.kernels` or its twins."""
@@ -65,6 +68,7 @@ class PagedStep:
             window=self.shape.window,
             prefill=self.prefill,
             latent=self.shape.latent,
+            head_dim=self.shape.size,
         )
 
     def attend(self, operators, plan=None, **options):
@@ -76,6 +80,7 @@ class PagedStep:
             scale=self.shape.size**-0.5,
             sinks=self.sinks,
             value_dim=512 if self.shape.latent else None,
+            gate=self.gate,
             **options,
         )
         return out[: self.live]

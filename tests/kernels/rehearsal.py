@@ -12,7 +12,7 @@ import torch
 
 from minimoe import kernels
 from minimoe.kernels.runtime import jit
-from minimoe.kernels.types import AttentionPlan, Gating, PackedWeights, Router
+from minimoe.kernels.types import AttentionPlan, DeltaNet, DeltaPlan, Gating, PackedWeights, Router
 from tests.kernels.meta_calls import OPERATORS
 
 
@@ -25,7 +25,7 @@ def rehearse(arch, monkeypatch):
             size = value.untyped_storage().nbytes() // value.element_size()
             storage = torch.empty(size, dtype=value.dtype, device="meta")
             return storage.as_strided(value.shape, value.stride(), value.storage_offset())
-        if isinstance(value, Gating | Router):
+        if isinstance(value, Gating | Router | DeltaNet):
             fields = (field.name for field in dataclasses.fields(value) if field.init)
             return type(value)(**{name: on_meta(getattr(value, name)) for name in fields})
         return stand_ins[id(value)][1] if id(value) in stand_ins else value
@@ -33,7 +33,7 @@ def rehearse(arch, monkeypatch):
     def run_twice(operator, *args, **kwargs):
         dry = operator(*map(on_meta, args), **{name: on_meta(value) for name, value in kwargs.items()})
         result = operator(*args, **kwargs)
-        if isinstance(result, PackedWeights | AttentionPlan):
+        if isinstance(result, PackedWeights | AttentionPlan | DeltaPlan):
             stand_ins[id(result)] = result, dry
         else:
             assert outline(dry) == outline(result)

@@ -21,6 +21,12 @@ SHAPES = {
     "odd-window": Heads(32, 4, 128, window=37),
     "deepseek-v2-lite": Heads(16, 1, 576),
     "deepseek-v3": Heads(128, 1, 576),
+    "glm-4.7-flash": Heads(20, 1, 576),
+    "glm-4.5-air": Heads(96, 8, 128, gated=True),
+    "qwen3.5": Heads(16, 2, 256, gated=True),
+    "gemma-4-window": Heads(16, 8, 256, window=1024),
+    "gemma-4": Heads(16, 2, 512),
+    "odd-wide": Heads(21, 1, 256, window=37, sinks=True),
 }
 EDGES = [1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 143, 144, 145, 255, 256, 257, 700]
 STEPS = {  # each row's new tokens, and its length with them
@@ -50,7 +56,11 @@ def test_attention(device, shape, rows):
 
 
 @pytest.mark.parametrize("rows", ["decode-one", "mixed"])
-@pytest.mark.parametrize("shape", [sanitized(n) for n in ("gpt-oss-window", "qwen3", "deepseek-v2-lite")])
+@pytest.mark.parametrize(
+    "shape",
+    [sanitized(n) for n in ("gpt-oss-window", "qwen3", "glm-4.7-flash", "qwen3.5", "gemma-4")]
+    + ["deepseek-v2-lite"],
+)
 def test_padding_rows_and_tokens(device, shape, rows):
     check(PagedStep(SHAPES[shape], STEPS[rows], device, padding=7))
 
@@ -69,7 +79,7 @@ def test_a_step_of_padding_alone(device, prefill):
     check(step)
 
 
-@pytest.mark.parametrize("shape", ["gpt-oss", "gpt-oss-window", "qwen3", "deepseek-v2-lite"])
+@pytest.mark.parametrize("shape", ["gpt-oss", "gpt-oss-window", "qwen3", "deepseek-v2-lite", "qwen3.5"])
 @pytest.mark.parametrize("new", [1, 19])
 def test_the_longest_context(device, shape, new):
     check(PagedStep(SHAPES[shape], [(new, 131_072)], device, sharpness=3.0))
@@ -80,15 +90,15 @@ def test_the_most_rows(device, shape):
     check(PagedStep(SHAPES[shape], [(1, 1 + row * 7 % 150) for row in range(1792)], device))
 
 
-@pytest.mark.parametrize("shape", ["gpt-oss", "qwen3", "deepseek-v2-lite"])
+@pytest.mark.parametrize("shape", ["gpt-oss", "qwen3", "deepseek-v2-lite", "qwen3.5", "gemma-4"])
 def test_scores_that_would_overflow_exp(device, shape):
     check(PagedStep(SHAPES[shape]._replace(sinks=False), STEPS["mixed"], device, sharpness=60.0))
 
 
 @pytest.mark.also_on_cpu
-@pytest.mark.parametrize("shape", ["gpt-oss-window", "qwen3", "deepseek-v2-lite"])
+@pytest.mark.parametrize("shape", ["gpt-oss-window", "qwen3", "deepseek-v2-lite", "qwen3.5"])
 def test_formula(device, shape):
-    heads, kv_heads, size, window, _ = shape = SHAPES[shape]
+    heads, kv_heads, size, window, *_ = shape = SHAPES[shape]
     step = PagedStep(shape, [(40, 150)], device)
     entries = step.cache[step.page_table[step.slots[0]]].double()
     if shape.latent:
@@ -102,6 +112,8 @@ def test_formula(device, shape):
     shares = scores.masked_fill((age < 0) | (age >= (window or 150)), -math.inf).exp()
     total = shares.sum(2, keepdim=True) + (step.sinks.exp()[:, None, None] if shape.sinks else 0)
     want = (shares / total @ values).transpose(0, 1)
+    if shape.gated:
+        want = want / (1 + step.gate.double().neg().exp()).view(want.shape)
     assert_close(step.attend(kernels), want.bfloat16(), BF16_OPERAND)
 
 

@@ -8,7 +8,7 @@ import torch
 from minimoe import kernels
 from minimoe.kernels import reference
 from minimoe.kernels.runtime import jit
-from minimoe.kernels.types import SwiGLU
+from minimoe.kernels.types import GEGLU, SwiGLU
 from tests.kernels.compare import BF16_OPERAND, FP8_SUMS, TENSOR_CORES, assert_close, assert_equal
 from tests.kernels.inputs import FP8, NAN, choose_experts, expert_weights, ints, randn, sanitized, strided
 
@@ -32,6 +32,7 @@ STACKS = {
     "qwen3-fp8-up": Stack("fp8", 1536, 2048, SwiGLU()),
     "qwen3-fp8-down": Stack("fp8", 2048, 768),
     "deepseek-up": Stack("plain", 2816, 2048, SwiGLU()),
+    "gemma-up": Stack("plain", 1408, 2816, GEGLU),
     "ragged-plain": Stack("plain", 200, 328, bias=True),
     "ragged-mxfp4": Stack("mxfp4", 272, 96, CLAMPED, bias=True),
     "ragged-fp8": Stack("fp8", 328, 200, bias=True, block=(8, 128)),
@@ -232,6 +233,34 @@ def test_swiglu_formula(device):
     assert_close(out, want.bfloat16(), 1e-4)
 
 
+@pytest.mark.also_on_cpu
+def test_geglu_formula(device):
+    x, weight = torch.eye(9, 1024, device=device).bfloat16(), randn(1, 1024, 1024, device=device, scale=3.0)
+    gate, up = (x.double() @ weight[0].double().T).chunk(2, dim=1)
+    want = torch.nn.functional.gelu(gate, approximate="tanh") * up
+    assert_close(
+        kernels.grouped_linear(x, kernels.pack_weights(weight, activation=GEGLU)), want.bfloat16(), 1e-4
+    )
+
+
+@pytest.mark.parametrize(("outputs", "columns"), [sanitized(256, 512), (512, 192), (512, 128), (40, 24)])
+def test_head_linear(device, outputs, columns):
+    weight = randn(20, outputs, columns, device=device, scale=columns**-0.5)
+    for tokens in 1, 9, 64:
+        x = randn(tokens, 20, columns + 64, device=device)[..., :columns]
+        assert_close(
+            kernels.head_linear(x, weight, prefetch=True), reference.head_linear(x, weight), TENSOR_CORES
+        )
+
+
+def test_cublas_sums_in_float32_and_its_switch_is_left_alone(device):
+    """Few outputs and a long row, which cuBLAS cuts into parts."""
+    for tokens, rows, columns in (17, 512, 16384), (32, 2048, 4096), (64, 64, 8192), (128, 576, 7168):
+        x, weight = randn(tokens, columns, device=device), randn(rows, columns, device=device)
+        assert_close(kernels.linear(x, weight), reference.linear(x, weight), TENSOR_CORES)
+    assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+
+
 DENSE = [(5120, 2880), (2880, 4096), (2048, 1024), (576, 7168), (200, 328)]
 COUNTS = [(1, 2, 7, 8), (9, 16), (17, 32, 33, 64, 300)]  # the last go to cuBLAS, on which racecheck aborts
 
@@ -251,8 +280,7 @@ def test_linear(device, rows, columns, tokens):
         x = strided(randn(count, columns, device=device))
         bias = randn(rows, device=device) if rows != 2048 else None
         out = kernels.linear(x, weight, bias, prefetch=count % 2 == 1)
-        noise = TENSOR_CORES if count <= 16 else BF16_OPERAND  # cuBLAS may round partial sums
-        assert_close(out, reference.linear(x, weight, bias), noise, f"{count} tokens")
+        assert_close(out, reference.linear(x, weight, bias), TENSOR_CORES, f"{count} tokens")
 
 
 @pytest.mark.parametrize("vocab", [49_216, 201_088])

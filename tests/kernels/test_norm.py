@@ -83,3 +83,27 @@ def test_empty(device):
     x, weight = randn(0, 2880, device=device), randn(2880, device=device)
     outputs = (kernels.rms_norm(x, weight, EPS), *kernels.add_rms_norm(x, x, weight, EPS))
     assert [out.shape for out in outputs] == [(0, 2880)] * 3
+
+
+@pytest.mark.parametrize(("width", "dtype", "weight_dtype"), CASES[:2], ids=str)
+def test_a_norm_before_the_sum(device, width, dtype, weight_dtype):
+    x, residual = randn(2, 9, width, device=device, dtype=dtype, scale=30.0)
+    weight, pre_norm = randn(2, width, device=device, dtype=weight_dtype)
+    y, total = kernels.add_rms_norm(x, residual, weight, EPS, pre_norm=pre_norm, prefetch=True)
+    assert_close(
+        total, reference.add_rms_norm(x, residual, weight, EPS, pre_norm=pre_norm)[1], name="residual"
+    )
+    assert_close(y, reference.rms_norm(total, weight, EPS), name="y")
+
+
+@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize(("width", "dtype", "weight_dtype"), CASES[:2], ids=str)
+def test_join_branches(device, summed, width, dtype, weight_dtype):
+    dense, residual, total = randn(3, 9, width, device=device, dtype=dtype, scale=30.0)
+    gains = randn(4, width, device=device, dtype=weight_dtype)
+    index = torch.randperm(72, device=device).int().view(9, 8) - 3  # a few are skipped
+    rows = randn(72, width, device=device, dtype=dtype), index, torch.rand(9, 8, device=device)
+    inputs = (*((total, None, None) if summed else rows), dense, residual, gains[:3], gains[3], EPS)
+    y, total = kernels.join_branches(*inputs, scale=0.7, prefetch=True)
+    assert_close(total, reference.join_branches(*inputs, scale=0.7)[1], name="residual")
+    assert_close(y, reference.rms_norm(total, gains[3], EPS), name="y")

@@ -55,6 +55,32 @@ def test_rope_and_store(device, heads, kv_heads, size, norm, clip):
         assert_close(cache, want_cache, name="cache")
 
 
+@pytest.mark.parametrize(
+    ("kv_heads", "size", "turned", "options"),
+    [
+        sanitized(2, 256, 64, {"rotary_dim": 64}),  # Qwen3.5
+        (8, 128, 64, {"rotary_dim": 64}),  # GLM-4.5
+        (8, 256, 256, {"norm_values": True}),  # Gemma 4's two kinds of layer
+        sanitized(2, 512, 128, {"rotary_dim": 512, "norm_values": True, "keys_are_values": True}),
+    ],
+)
+def test_partial_rotation_and_wide_heads(device, kv_heads, size, turned, options):
+    table = rotation_table(turned, device)
+    q_norm, k_norm = randn(2, size, device=device, dtype=torch.float32)
+    options = options | {"q_norm": q_norm, "k_norm": k_norm, "eps": 1e-6}
+    positions, locations, pages = place_tokens(70, 3, device)
+    qkv = strided(
+        randn(73, (16 + kv_heads * (1 if "keys_are_values" in options else 2)) * size, device=device)
+    )
+    cache = randn(pages, 2, kv_heads, PAGE_SIZE, size, device=device)
+    want_cache = cache.clone()
+    q = kernels.rope_and_store(qkv, positions, table, cache, locations, **options)
+    assert_close(
+        q, reference.rope_and_store(qkv, positions, table, want_cache, locations, **options), name="q"
+    )
+    assert_close(cache, want_cache, name="cache")
+
+
 @pytest.mark.parametrize("heads", [sanitized(16), 128])
 def test_rope_and_store_latent(device, heads):
     table, norm = rotation_table(64, device), randn(512, device=device)

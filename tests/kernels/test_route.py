@@ -23,6 +23,9 @@ GATINGS = {  # experts, gating, whether it has a selection bias
         Gating(8, "sigmoid", groups=8, top_groups=4, group_top=2, scale=2.5, shared=1),
         True,
     ),
+    "qwen3.5": (256, Gating(8, shared=1, gated_shared=True), False),
+    "qwen3-next": (512, Gating(10, shared=1, gated_shared=True), False),
+    "gemma-4": (128, Gating(8), False),
     "largest": (512, Gating(16, "sigmoid", renormalize=False), False),
     "odd": (333, Gating(5), True),
     "all-chosen": (3, Gating(3), False),
@@ -32,7 +35,8 @@ GATINGS = {  # experts, gating, whether it has a selection bias
 def make_gating(name, device):
     count, gating, biased = GATINGS[name]
     bias = randn(count, device=device, dtype=F32, scale=0.1) if biased else None
-    return count, replace(gating, bias=bias)
+    scales = 1 + torch.rand(count, device=device) if name == "gemma-4" else None
+    return count + gating.gated_shared, replace(gating, bias=bias, expert_scales=scales)
 
 
 def clear_cut(logits, gating):
@@ -43,6 +47,7 @@ def clear_cut(logits, gating):
         gaps = best[:, :-1] - best[:, 1:]
         return ((gaps == 0) | (gaps > 1e-5 * best[:, :-1].abs())).all(1)
 
+    logits = logits[:, : logits.shape[1] - gating.gated_shared]
     keys = logits.double().softmax(1) if gating.scoring == "softmax" else logits.double().sigmoid()
     keys = keys if gating.bias is None else keys + gating.bias
     grouped = keys.unflatten(1, (gating.groups, -1))
@@ -145,6 +150,9 @@ WIDTHS = {
     "qwen3": 2048,
     "deepseek-v2-lite": 2048,
     "deepseek-v3": 7168,
+    "qwen3.5": 2048,
+    "qwen3-next": 2048,
+    "gemma-4": 2816,
 }
 
 
@@ -152,7 +160,8 @@ def make_router(name, device, held=None):
     count, gating = make_gating(name, device)
     weight = randn(count, WIDTHS[name], device=device, scale=WIDTHS[name] ** -0.5)
     bias = randn(count, device=device) if name.startswith("gpt-oss") else None
-    return Router(weight, bias, gating, held or range(count + gating.shared))
+    norm = randn(WIDTHS[name], device=device) if name == "gemma-4" else None
+    return Router(weight, bias, gating, held or range(count - gating.gated_shared + gating.shared), norm)
 
 
 def check_add_norm_route(router, tokens, live=None, prefetch=False):
@@ -171,7 +180,8 @@ def check_add_norm_route(router, tokens, live=None, prefetch=False):
     assert_close(total[real], want_total[real], name="residual")
     assert_close(y[real], reference.rms_norm(total[real], weight, 1e-5), name="y")
 
-    logits = y.double() @ router.weight.double().T + (0 if router.bias is None else router.bias.double())
+    seen = y if router.norm is None else kernels.rms_norm(total, router.norm, 1e-5)
+    logits = seen.double() @ router.weight.double().T + (0 if router.bias is None else router.bias.double())
     want_weights, want_experts = reference.route(logits.float(), router.gating, live=count)
     want_experts[(want_experts < held.start) | (want_experts >= held.stop)] = -1
     experts = torch.searchsorted(order.offsets, order.rows.contiguous(), right=True).int() - 1

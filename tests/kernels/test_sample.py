@@ -185,3 +185,23 @@ def test_empty(device):
     kernels.adjust_logits(logits, none, none, no_floats, no_floats)
     kernels.mask_logits(logits, none, none.view(0, 2))
     assert_equal(logits, before)
+
+
+@pytest.mark.also_on_cpu
+@pytest.mark.parametrize("vocab", VOCABS)
+def test_a_nan_is_flagged_in_its_own_row(device, vocab):
+    settings = SETTINGS * 3
+    logits, arguments = make_logits(len(settings), vocab, device), sampling(settings, device)
+    want = kernels.sample(logits, *arguments)
+    logits[0::3, -1], logits[1::3] = NAN, NAN
+    want[0::3] = want[1::3] = -1
+    assert_equal(kernels.sample(logits, *arguments, flag_nan=True), want)
+
+
+@pytest.mark.also_on_cpu
+@pytest.mark.parametrize("vocab", VOCABS)
+def test_cap_logits(device, vocab):
+    logits = make_logits(3, vocab, device).mul_(10)
+    want = 30 * torch.tanh(logits.double() / 30)
+    kernels.cap_logits(logits, 30.0)
+    assert_close(logits, want.float())

@@ -1,4 +1,4 @@
-// Paged attention for rows of one token.
+// Paged attention for rows of one token, with grouped heads (GQA) of up to 128.
 //
 // A block takes one part of a row and one KV head, whose query heads (16 at most) are the rows of its
 // products, so the cache is read once. Each of four warps streams every fourth page through a ring of its
@@ -10,13 +10,13 @@
 
 namespace minimoe {
 
-// The grid is (items or fewer, KvHeads * ceil(group / 16)). Shared memory: 4 * Stages * 64 * Dim + 1,024 bytes.
+// The grid is (items or fewer, KvHeads * ceil(Heads / KvHeads / 16)). Shared memory: 4 * Stages * 64 * Dim + 1,024
+// bytes.
 template <int Heads, int KvHeads, int Dim, int Stages>
 __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments a) {
   constexpr int kGqa = Heads / KvHeads, kSlices = ceil_div(kGqa, 16);
   constexpr int kPlane = kPageSize * Dim, kStageBytes = 4 * kPlane;
   using Page = Tile<kPageSize>;
-  extern __shared__ uint4 dynamic_shared[];
   const int warp = warp_id(), g = lane_id() / 4, t = lane_id() % 4;
   const int kv_head = blockIdx.y / kSlices, first_head = kv_head * kGqa + blockIdx.y % kSlices * 16;
   const int heads = min(16, (kv_head + 1) * kGqa - first_head);
@@ -28,6 +28,7 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
     if (work.queries == 0) break;
     const int first_page = work.first_page + warp, turns = ceil_div(work.end_page - first_page, 4);
 
+    // Fill the ring with what earlier steps cached.
     int page_ids = 0;  // lane i holds the page of turn i, 32 turns at a time
     const auto request = [&](int turn, int stage) {
       if (turn < turns) {
@@ -52,6 +53,7 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
     wait_for_inputs();
     start_next_kernel();
 
+    // The queries stay in registers.
     const bf16* query = a.q + (int64_t(work.token) * Heads + first_head + g) * Dim;
     uint4 q[Dim / 16];
 #pragma unroll
@@ -59,6 +61,7 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
       q[i] = query_operand(query, g < heads, query + 8 * Dim, kGqa > 8 && g + 8 < heads, 16 * i);
     }
 
+    // For each page: scores, the online softmax, and the values.
     Softmax softmax;
     float sums[Dim / 2] = {};
     for (int turn = 0, stage = 0; turn < turns; ++turn, stage = stage + 1 == Stages ? 0 : stage + 1) {
@@ -77,8 +80,7 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
 
     // Each warp leaves [head][sums, maximum, total] in its own ring.
     const auto left_by = [&](int warp, int head) {
-      char* rings = reinterpret_cast<char*>(dynamic_shared) + (aligned_shared() - shared_address(dynamic_shared));
-      return reinterpret_cast<float*>(rings + warp * Stages * kStageBytes) + head * (Dim + 8);
+      return shared_pointer<float>(aligned_shared() + warp * Stages * kStageBytes) + head * (Dim + 8);
     };
 #pragma unroll
     for (int row = 0; row < (kGqa > 8 ? 2 : 1); ++row) {
@@ -92,6 +94,8 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
     }
     if (warp == 0 && lane_id() < heads) left_by(0, lane_id())[Dim + 2] = sink;
     __syncthreads();
+
+    // Merge the warps, into the output or into this part's sums.
     for (int i = threadIdx.x; i < heads * Dim / 4; i += 128) {
       const int head = i / (Dim / 4), column = i % (Dim / 4) * 4;
       Partial part;
@@ -101,8 +105,7 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
         part.add({*reinterpret_cast<const float4*>(from + column), from[Dim], from[Dim + 1]});
       }
       if (work.parts == 1) {
-        part.finish(a.out + (int64_t(work.token) * Heads + first_head + head) * Dim + column,
-                    left_by(0, head)[Dim + 2]);
+        part.finish<Heads * Dim>(a, work.token, (first_head + head) * Dim + column, left_by(0, head)[Dim + 2]);
       } else {
         float* to = partial_at<Heads, Dim>(a, item, first_head + head);
         *reinterpret_cast<float4*>(to + column) = part.sums;

@@ -21,6 +21,7 @@ __global__ __launch_bounds__(256, 2) void merge_attention(const AttentionArgumen
   start_next_kernel();
   if (work.queries == 0) return;
 
+  // Each team adds up its own parts, and then the teams add theirs.
   Partial merged;
   for (int first = team; first - team < work.parts; first += kBatch * Teams) {
     Partial parts[kBatch];
@@ -42,8 +43,7 @@ __global__ __launch_bounds__(256, 2) void merge_attention(const AttentionArgumen
     const auto [x, y, z, w] = merged.sums;
     merged.add({{other(x), other(y), other(z), other(w)}, other(merged.largest), other(merged.total)});
   }
-  if (team == 0 && piece < Heads * Dim / 4)
-    merged.finish(a.out + (int64_t(work.token) * Heads + head) * Dim + column, sink);
+  if (team == 0 && piece < Heads * Dim / 4) merged.finish<Heads * Dim>(a, work.token, head * Dim + column, sink);
 }
 
 }  // namespace minimoe

@@ -32,6 +32,7 @@ __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, con
     return {token, queries, length - queries, slots[row], first_page(length - queries), ceil_div(length, kPageSize)};
   };
 
+  // The decode rows' pages in all give the length of a part.
   int pages = 0;
   for (int row = threadIdx.x; row < shape.rows; row += Threads) {
     const Work work = whole_row(row);
@@ -39,6 +40,7 @@ __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, con
   }
   const int part_pages = max(shape.least_pages, ceil_div(block_sum(pages, scratch), shape.wanted_parts));
 
+  // Each thread lists one row's items, at the places that a scan gives it.
   int64_t placed = 0;  // decode items in the low half, prefill items in the high
   for (int first = 0; first < shape.rows; first += Threads) {
     const Work row = whole_row(first + threadIdx.x);
@@ -67,6 +69,8 @@ __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, con
     }
     __syncthreads();
   }
+
+  // The rest of each list is empty.
   for (int i = int(placed) + threadIdx.x; i < shape.decode_items; i += Threads) decode[i] = {};
   for (int i = (placed >> 32) + threadIdx.x; i < shape.prefill_items; i += Threads) prefill[i] = {};
   for (int i = cut_rows + threadIdx.x; i < shape.merge_items; i += Threads) merge[i] = {};

@@ -1,9 +1,12 @@
 // Paged causal attention for rows of several tokens.
 //
-// A work item is one KV head and a tile of queries; the rows of its products are (query, head of the group)
+// A work item is one KV head and a tile of queries; the rows of its products are (query, head)
 // pairs, 64 for each consumer warpgroup. Blocks are persistent. A producer warpgroup gathers pages into a
 // ring. While one consumer is in its softmax, the others keep the tensor cores busy. Those bound it, and
 // with heads of 64 the exponentials do as well.
+//
+// With heads of 256 the sums fill most registers. The queries are then parked in shared memory, and to make the most
+// of what is left of that, keys and values each take a stage of their own.
 #pragma once
 
 #include "../include/attention.cuh"
@@ -14,10 +17,17 @@ template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCou
 struct PrefillAttention {
   using Stages = Ring<StageCount>;
   static constexpr int kGqa = Heads / KvHeads, kPages = Keys / kPageSize, kTileBytes = Keys * Dim * 2;
+  static constexpr bool kParked = Dim > 128;
+  static constexpr int kStageBytes = kParked ? kTileBytes : 2 * kTileBytes;
   static_assert(!kHopper || Keys != Dim, "ptxas 13.0 then puts the weights in the queries' registers");
 
-  __device__ static Tile<Keys> keys(int stage) { return {aligned_shared() + 2 * stage * kTileBytes}; }
-  __device__ static Tile<Keys> values(int stage) { return {keys(stage).base + kTileBytes}; }
+  __device__ static Tile<Keys> keys(int stage) { return {aligned_shared() + stage * kStageBytes}; }
+  __device__ static Tile<Keys> values(int stage) { return {keys(stage).base + kStageBytes - kTileBytes}; }
+
+  // Where this thread parks one of its query operands.
+  __device__ static uint32_t parked(int step) {
+    return keys(StageCount).base + (step * 128 * Consumers + threadIdx.x) * 16;
+  }
 
   // Calls f(work, KV head) for this block's items. They are dealt back and forth, as their cost falls.
   template <class F>
@@ -42,26 +52,41 @@ struct PrefillAttention {
       }
       const bf16* own = a.cache + (kv_head * kPageSize + line) * Dim + column;
 #pragma unroll 1
-      for (int first = work.first_page; first < work.end_page; first += kPages, ring.advance()) {
+      for (int first = work.first_page; first < work.end_page; first += kPages) {
         const uint32_t page_ids = a.page_table[work.slot][min(first + lane_id() % 8, work.end_page - 1)];
         const int filled = work.position + work.queries - first * kPageSize - line;
-        ring.acquire();
 #pragma unroll
-        for (int i = 0; i < kPages; ++i) {
-          constexpr uint32_t kHalfPage = KvHeads * kPageSize * Dim;
-          const bf16* from = own + uint64_t(__shfl_sync(kAllLanes, page_ids, i)) * (2 * kHalfPage);
+        for (int half = 0; half < (kParked ? 2 : 1); ++half, ring.advance()) {
+          ring.acquire();
 #pragma unroll
-          for (int panel = 0; panel < Dim; panel += 64) {
-            const uint32_t to = keys(ring.stage).at(line, column) + i * kPageSize * 128 + panel * Keys * 2;
-            copy_async(to, from + panel, i * kPageSize < filled);  // zeros: a zero weight would not cancel a NaN
-            copy_async(to + kTileBytes, from + kHalfPage + panel, i * kPageSize < filled);
+          for (int i = 0; i < kPages; ++i) {
+            constexpr uint32_t kHalfPage = KvHeads * kPageSize * Dim;
+            const bf16* from = own + uint64_t(__shfl_sync(kAllLanes, page_ids, i)) * (2 * kHalfPage) + half * kHalfPage;
+#pragma unroll
+            for (int panel = 0; panel < Dim; panel += 64) {
+              const uint32_t to = keys(ring.stage).at(line, column) + i * kPageSize * 128 + panel * Keys * 2;
+              copy_async(to, from + panel, i * kPageSize < filled);  // zeros: a zero weight would not cancel a NaN
+              if (!kParked) copy_async(to + kTileBytes, from + kHalfPage + panel, i * kPageSize < filled);
+            }
           }
+          ring.publish();
         }
-        ring.publish();
       }
     });
     commit_copies();
     wait_for_copies<0>();
+  }
+
+  // The scores of parked queries, which come back into registers one panel at a time.
+  __device__ __forceinline__ static void score_parked(float* scores, int stage) {
+    uint4 q[Dim / 64][4];
+#pragma unroll
+    for (int panel = 0; panel < Dim / 64; ++panel) {
+      if (panel >= 2) finish_mma<0, 1>(scores);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) q[panel][i] = load16(parked(4 * panel + i));
+      start_mma<Keys, false>(scores, q[panel], keys(stage), 64 * panel, panel > 0);
+    }
   }
 
   __device__ __forceinline__ static void consume(Stages ring, const AttentionArguments& a) {
@@ -76,43 +101,53 @@ struct PrefillAttention {
 #pragma unroll
       for (int i = 0; i < Dim / 16; ++i)
         q[i] = query_operand(a.q + offset_of(0), true, a.q + offset_of(1), true, 16 * i);
+#pragma unroll
+      for (int i = 0; kParked && i < Dim / 16; ++i) store16(parked(i), q[i]);
 
       Softmax softmax;
       float sums[Dim / 2] = {};
       const int end = __shfl_sync(kAllLanes, work.end_page, 0) * kPageSize;
 #pragma unroll 1
       for (int key = __shfl_sync(kAllLanes, work.first_page, 0) * kPageSize; key < end; key += Keys, ring.advance()) {
+        // The scores.
         float scores[Keys / 2];
         ring.wait();
         fence_async_reads();
-        start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
+        if constexpr (kParked) score_parked(scores, ring.stage);
+        if constexpr (!kParked) start_mma<Keys, false>(scores, q, keys(ring.stage), 0, false);
         finish_mma<Keys>(scores);
+        if constexpr (kParked) ring.release(), ring.advance();
 
+        // The online softmax. Only tiles on the diagonal or at a window's edge need the mask.
         const bool all_seen = key + Keys - 1 <= work.position && work.position + work.queries - key <= a.window;
         if (!all_seen) Softmax::mask(scores, key, {work.position + query_of(0), work.position + query_of(1)}, a.window);
         softmax.weigh<8>(scores, a.scale, sums);
 
+        // The values.
         uint4 weights[kPages];
 #pragma unroll
         for (int i = 0; i < kPages; ++i) weights[i] = as_operand(scores + 8 * i);
+        if constexpr (kParked) ring.wait(), fence_async_reads();
         start_mma<Dim, true>(sums, weights, values(ring.stage));
         finish_mma<Dim>(sums);
         ring.release();
       }
 
+      // Divide by the totals, and store.
       asm volatile("" : "+r"(first_row));  // so that addresses are worked out again, not held through the loop
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float sink = fast_exp2(sink_of(a, head_of(row)) - softmax.largest[row]);
         const float inverse = __fdividef(1.0f, warp_sum<4>(softmax.total[row]) + sink);
         if (query_of(row) < work.queries)
-          store_row<Dim>(a.out + offset_of(row) + lane_id() % 4 * 2, sums + 2 * row, inverse);
+          store_row<Heads * Dim, Dim>(a, work.token + query_of(row), head_of(row) * Dim + lane_id() % 4 * 2,
+                                      sums + 2 * row, inverse);
       }
     });
   }
 };
 
-// Shared memory: Stages * 4 * Keys * Dim + 1,024 bytes.
+// Shared memory: the stages, the parked queries, and 1,024 bytes.
 template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages>
 __global__ __launch_bounds__(128 * Consumers + 128,
                              1) void prefill_attention(const __grid_constant__ AttentionArguments a) {

@@ -1,7 +1,7 @@
 // Rotary embeddings on queries and keys, fused with the store of keys and values into the paged cache.
 //
-// One block takes one token. A thread holds 8 values from the first half of a head, and the 8 from the
-// second half that turn with them. Memory bandwidth bounds it at many tokens, and latency at few.
+// One block takes one token. A thread holds 8 values of a head, and the 8 that turn with them, or past the
+// rotary part the next 8. Memory bandwidth bounds it at many tokens, and latency at few.
 #pragma once
 
 #include "../include/common.cuh"
@@ -11,15 +11,14 @@ namespace minimoe {
 struct HeadPiece {
   Vector<float, 8> first, second;
 
-  template <int Dim, class T>
-  __device__ static HeadPiece read(const T* at) {
-    return {convert<float>(load<8>(at)), convert<float>(load<8>(at + Dim / 2))};
+  template <class T>
+  __device__ static HeadPiece read(const T* at, int gap) {
+    return {convert<float>(load<8>(at)), convert<float>(load<8>(at + gap))};
   }
 
-  template <int Dim>
-  __device__ void write(bf16* at) const {
+  __device__ void write(bf16* at, int gap) const {
     store(at, convert<bf16>(first));
-    store(at + Dim / 2, convert<bf16>(second));
+    store(at + gap, convert<bf16>(second));
   }
 
   __device__ float squares() const {
@@ -45,29 +44,41 @@ struct HeadPiece {
 
 enum class QkNorm { kNone, kEachHead, kWhole };
 
-// The cache is [pages, 2, KvHeads, kPageSize, Dim]. A negative location stores nothing.
-template <int Heads, int KvHeads, int Dim, QkNorm Norm, int Threads>
+// The cache is [pages, 2, KvHeads, kPageSize, Dim]. A negative location stores nothing. Value i turns with
+// value i + Span / 2, for the first Turned / 2 of them.
+template <int Heads, int KvHeads, int Dim, QkNorm Norm, int Threads, class W = bf16, int Span = Dim, int Turned = Dim,
+          bool NormValues = false, bool KeysAreValues = false>
 __global__ __launch_bounds__(Threads) void rope_and_store(Rows<const bf16> qkv, const int* positions,
-                                                          const float* cos_sin, const int* locations,
-                                                          const bf16* q_norm, const bf16* k_norm, float eps, float clip,
-                                                          bf16* q, bf16* cache, bool prefetch) {
+                                                          const float* cos_sin, const int* locations, const W* q_norm,
+                                                          const W* k_norm, float eps, float clip, bf16* q, bf16* cache,
+                                                          bool prefetch) {
   constexpr int kLanes = Dim / 16, kAllHeads = Heads + 2 * KvHeads;
   const int64_t token = blockIdx.x;
-  const int head = min(int(blockIdx.y * Threads + threadIdx.x) / kLanes, kAllHeads), column = threadIdx.x % kLanes * 8;
+  const int head = min(int(blockIdx.y * Threads + threadIdx.x) / kLanes, kAllHeads), pair = threadIdx.x % kLanes * 8;
+  const int column = pair < Span / 2 ? pair : 2 * pair, gap = pair < Span / 2 ? Span / 2 : 8;
   const bool is_q = head < Heads, is_k = !is_q && head < Heads + KvHeads;
 
+  // The angles and the weights do not depend on the kernel before.
   start_early_or_wait(prefetch);
   const int location = locations[token];
-  const HeadPiece angles = HeadPiece::read<Dim>(cos_sin + int64_t(positions[token]) * Dim + column);
+  const HeadPiece angles =
+      HeadPiece::read(cos_sin + int64_t(positions[token]) * Turned + min(pair, Turned / 2 - 8), Turned / 2);
   HeadPiece gain;
   if (Norm != QkNorm::kNone && (is_q || is_k)) {
     const int first = Norm == QkNorm::kWhole ? (is_q ? head : head - Heads) * Dim : 0;
-    gain = HeadPiece::read<Dim>((is_q ? q_norm : k_norm) + first + column);
+    gain = HeadPiece::read((is_q ? q_norm : k_norm) + first + column, gap);
   }
   wait_for_inputs();
   start_next_kernel();
 
-  HeadPiece piece = HeadPiece::read<Dim>(qkv[token] + min(head, kAllHeads - 1) * Dim + column);
+  // The norms.
+  const int stored = min(head, kAllHeads - 1) - (KeysAreValues && !is_q && !is_k ? KvHeads : 0);
+  HeadPiece piece = HeadPiece::read(qkv[token] + stored * Dim + column, gap);
+  if constexpr (NormValues) {
+    const float inverse = rsqrtf(warp_sum<kLanes>(piece.squares()) / Dim + eps);
+#pragma unroll
+    for (int i = 0; i < 8 && !is_q && !is_k; ++i) piece.first[i] *= inverse, piece.second[i] *= inverse;
+  }
   if constexpr (Norm != QkNorm::kNone) {
     float mean;
     if constexpr (Norm == QkNorm::kEachHead) {
@@ -80,6 +91,8 @@ __global__ __launch_bounds__(Threads) void rope_and_store(Rows<const bf16> qkv, 
     }
     if (is_q || is_k) piece.scale(rsqrtf(mean + eps), gain);
   }
+
+  // The clip, the rotation, and the stores.
   if (clip < kInfinity) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -87,49 +100,45 @@ __global__ __launch_bounds__(Threads) void rope_and_store(Rows<const bf16> qkv, 
       piece.second[i] = fminf(fmaxf(piece.second[i], -clip), clip);
     }
   }
-  if (is_q || is_k) piece.rotate(angles);
+  if ((is_q || is_k) && pair < Turned / 2) piece.rotate(angles);
 
   if (is_q) {
-    piece.write<Dim>(q + (token * Heads + head) * Dim + column);
+    piece.write(q + (token * Heads + head) * Dim + column, gap);
   } else if (head < kAllHeads && location >= 0) {
     const int64_t plane = int64_t(location / kPageSize) * 2 * KvHeads + head - Heads;
-    piece.write<Dim>(cache + (plane * kPageSize + location % kPageSize) * Dim + column);
+    piece.write(cache + (plane * kPageSize + location % kPageSize) * Dim + column, gap);
   }
 }
 
-// Heads of a token, with any strides.
-struct HeadsView {
-  const bf16* data;
-  int64_t token_stride, head_stride;
-
-  __device__ const bf16* at(int64_t token, int head) const { return data + token * token_stride + head * head_stride; }
-};
-
-// For latent attention. Each warp takes one head, whose latent part it copies, or the cache's entry,
+// For multi-head latent attention (MLA). Each warp takes one head, whose latent part it copies, or the cache's entry,
 // whose latent part it norms. The cache is [pages * kPageSize, 576].
 template <int Heads>
 __global__ __launch_bounds__(128) void rope_and_store_latent(HeadsView q_latent, HeadsView q_rope, Rows<const bf16> kv,
                                                              const int* positions, const float* cos_sin,
                                                              const int* locations, const bf16* norm, float eps, bf16* q,
-                                                             bf16* cache) {
+                                                             bf16* cache, bool prefetch = false) {
   constexpr int kLatent = 512, kRope = 64, kWidth = kLatent + kRope;
   const int64_t token = blockIdx.x;
-  const int head = blockIdx.y * 4 + warp_id(), column = lane_id() * 8;
+  const int head = blockIdx.y * 4 + warp_id(), column = lane_id() * 8, pair = column % (kRope / 2);
   const bool is_q = head < Heads;
+  start_early_or_wait(prefetch);
+  const int location = locations[token];
+  const HeadPiece angles = HeadPiece::read(cos_sin + int64_t(positions[token]) * kRope + pair, kRope / 2);
+  HeadPiece gain;
+  if (!is_q) gain = HeadPiece::read(norm + column, kLatent / 2);
   wait_for_inputs();
   start_next_kernel();
-  const int position = positions[token], location = locations[token];
   if (head > Heads || (!is_q && location < 0)) return;
 
   bf16* to = is_q ? q + (token * Heads + head) * kWidth : cache + int64_t(location) * kWidth;
-  HeadPiece latent = HeadPiece::read<kLatent>((is_q ? q_latent.at(token, head) : kv[token]) + column);
+  HeadPiece latent = HeadPiece::read((is_q ? q_latent.at(token, head) : kv[token]) + column, kLatent / 2);
   if (column < kRope / 2) {
-    HeadPiece piece = HeadPiece::read<kRope>((is_q ? q_rope.at(token, head) : kv[token] + kLatent) + column);
-    piece.rotate(HeadPiece::read<kRope>(cos_sin + int64_t(position) * kRope + column));
-    piece.write<kRope>(to + kLatent + column);
+    HeadPiece piece = HeadPiece::read((is_q ? q_rope.at(token, head) : kv[token] + kLatent) + column, kRope / 2);
+    piece.rotate(angles);
+    piece.write(to + kLatent + column, kRope / 2);
   }
-  if (!is_q) latent.scale(rsqrtf(warp_sum(latent.squares()) / kLatent + eps), HeadPiece::read<kLatent>(norm + column));
-  latent.write<kLatent>(to + column);
+  if (!is_q) latent.scale(rsqrtf(warp_sum(latent.squares()) / kLatent + eps), gain);
+  latent.write(to + column, kLatent / 2);
 }
 
 }  // namespace minimoe

@@ -1,7 +1,6 @@
 """Rotary embeddings, fused with the store into the paged cache."""
 
 import math
-import struct
 
 import torch
 from torch import Tensor
@@ -9,7 +8,9 @@ from torch import Tensor
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.runtime.checks import activation_types, check, require
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
-from minimoe.kernels.types import PAGE_SIZE
+from minimoe.kernels.types import HEAD_DIMS, PAGE_SIZE
+
+_MOST_THREADS = 1024
 
 
 @operator
@@ -24,6 +25,9 @@ def rope_and_store(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     clip: float | None = None,
+    rotary_dim: int | None = None,
+    norm_values: bool = False,
+    keys_are_values: bool = False,
     prefetch: bool = False,
 ) -> Tensor:
     """Norm, clip and rotate, store keys and values in `cache`, and return queries `[tokens, heads, dim]`.
@@ -32,32 +36,49 @@ def rope_and_store(
     A row of the float32 `cos_sin` holds a position's `dim / 2` cosines and then its sines; value `i` of a
     head turns with value `i + dim / 2`. A token goes to `page * PAGE_SIZE + offset` in `locations`, or
     nowhere if that is negative. Norm weights of `dim` values norm each head, and longer ones all heads.
-    `prefetch` covers every input but `qkv`.
+
+    With `rotary_dim`, value `i` turns with `i + rotary_dim / 2`, and the table may be narrower than that: the
+    other values stay. `norm_values` norms each value head, with no weight. With `keys_are_values`, `qkv`
+    holds no values: they are the keys as they come. `prefetch` covers every input but `qkv`.
     """
     device, types = qkv.device, activation_types(qkv)
     check("qkv", qkv, types, (None, None), device, strided=True, aligned=True)
     check("cache", cache, qkv.dtype, (None, 2, None, PAGE_SIZE, None), device, aligned=True)
     tokens, kv_heads, dim = len(qkv), cache.shape[2], cache.shape[4]
-    heads = qkv.shape[1] // dim - 2 * kv_heads
+    cached = kv_heads if keys_are_values else 2 * kv_heads
+    heads = qkv.shape[1] // dim - cached
     require(
         heads > 0 and qkv.shape[1] % dim == 0,
-        f"qkv must hold whole heads of {dim}, {2 * kv_heads} of them for the cache",
+        f"qkv must hold whole heads of {dim}, {cached} of them for the cache",
     )
-    _check_places(tokens, positions, cos_sin, dim, locations, device)
+    _check_places(tokens, positions, cos_sin, dim if rotary_dim is None else None, locations, device)
+    span = dim if rotary_dim is None else rotary_dim
+    turned = cos_sin.shape[1]
+    require(0 < span <= dim and span % 2 == 0, f"rotary_dim must be even and at most {dim}, not {span}")
+    require(turned <= span and turned % 2 == 0, f"cos_sin must have an even width up to {span}, not {turned}")
     require((q_norm is None) == (k_norm is None), "q_norm and k_norm must be given together")
     whole = q_norm is not None and q_norm.numel() == heads * dim
-    check("q_norm", q_norm, types, (heads * dim if whole else dim,), device, aligned=True)
-    check("k_norm", k_norm, types, (kv_heads * dim if whole else dim,), device, aligned=True)
+    check("q_norm", q_norm, (*types, torch.float32), (heads * dim if whole else dim,), device, aligned=True)
+    gains = torch.bfloat16 if q_norm is None else q_norm.dtype
+    check(
+        "k_norm",
+        k_norm,
+        (*types, torch.float32) if qkv.is_cpu else gains,
+        (kv_heads * dim if whole else dim,),
+        device,
+        aligned=True,
+    )
     divert_cpu(qkv)
 
-    require(dim in (64, 128), f"cache must have heads of 64 or 128 on the GPU, not {dim}")
-    needed = -(-qkv.shape[1] // 512) * 32  # each thread takes 16 values
+    require(dim in HEAD_DIMS, f"cache must have heads of {HEAD_DIMS} on the GPU, not {dim}")
+    require(span % 16 == turned % 16 == 0, "rotary_dim and cos_sin must be multiples of 16 wide on the GPU")
+    needed = -(-(heads + 2 * kv_heads) * dim // 512) * 32  # each thread takes 16 values
     require(not whole or needed <= 1024, "qkv must be at most 16,384 wide for a norm over all heads")
-    threads = needed if needed <= 1024 else 256
+    threads = needed if whole or needed <= _MOST_THREADS else 256
     norm = "kNone" if q_norm is None else "kWhole" if whole else "kEachHead"
-    kernel = jit.Kernel(
-        "attention/rope.cu", f"rope_and_store<{heads}, {kv_heads}, {dim}, QkNorm::{norm}, {threads}>"
-    )
+    variant = f"{jit.ctype(gains)}, {span}, {turned}, {int(norm_values)}, {int(keys_are_values)}"
+    name = f"rope_and_store<{heads}, {kv_heads}, {dim}, QkNorm::{norm}, {threads}, {variant}>"
+    kernel = jit.Kernel("attention/rope.cu", name)
     q = qkv.new_empty(tokens, heads, dim)
     numbers = (float(eps), math.inf if clip is None else float(clip))
     arguments = (jit.rows(qkv), positions, cos_sin, locations, q_norm, k_norm, *numbers, q, cache, prefetch)
@@ -77,11 +98,13 @@ def rope_and_store_latent(
     *,
     norm: Tensor,
     eps: float,
+    prefetch: bool = False,
 ) -> Tensor:
     """`rope_and_store` for latent attention, whose cache is `[pages, PAGE_SIZE, latent + rope]`.
 
     Stores `[rms_norm(kv[:, :latent]), rope(kv[:, latent:])]`, and returns `[q_latent, rope(q_rope)]` for
-    each token and head. On the GPU, latent is 512 and rope is 64.
+    each token and head. On the GPU, latent is 512 and rope is 64. `prefetch` covers every input but the
+    first three.
     """
     device, types = kv.device, activation_types(kv)
     check("q_latent", q_latent, types, (None, None, None), device, strided=True, aligned=True)
@@ -99,26 +122,15 @@ def rope_and_store_latent(
         f"q_latent and q_rope must be 512 and 64 wide on the GPU, not {latent} and {rope}",
     )
     q = kv.new_empty(tokens, heads, latent + rope)
-    latent_view, rope_view = (struct.pack("Qqq", t.data_ptr(), *t.stride()[:2]) for t in (q_latent, q_rope))
-    arguments = (
-        latent_view,
-        rope_view,
-        jit.rows(kv),
-        positions,
-        cos_sin,
-        locations,
-        norm,
-        float(eps),
-        q,
-        cache,
-    )
+    inputs = (jit.heads(q_latent), jit.heads(q_rope), jit.rows(kv), positions, cos_sin, locations)
+    arguments = (*inputs, norm, float(eps), q, cache, prefetch)
     kernel = jit.Kernel("attention/rope.cu", f"rope_and_store_latent<{heads}>")
     jit.launch(kernel, device, (tokens, heads // 4 + 1), 128, *arguments)
     return q
 
 
 def _check_places(
-    tokens: int, positions: Tensor, cos_sin: Tensor, dim: int, locations: Tensor, device: torch.device
+    tokens: int, positions: Tensor, cos_sin: Tensor, dim: int | None, locations: Tensor, device: torch.device
 ) -> None:
     check("positions", positions, torch.int32, (tokens,), device)
     check("locations", locations, torch.int32, (tokens,), device)

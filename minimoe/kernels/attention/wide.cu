@@ -1,51 +1,62 @@
-// Paged latent attention: all heads share one 576-wide key, whose first 512 columns are also the value.
+// Paged attention for heads that are too wide for one warp: multi-head latent attention (MLA), whose heads all share
+// one 576-wide key with the value in its first 512 columns, and grouped heads (GQA) of 256 and 512.
 //
-// A block takes one work item and 16 heads, and streams the item's pages through a ring. Each query has a team of
-// warps. They split the key's columns for the scores, add those up in shared memory, and split the value's
-// columns for the sums. Decoding has one query, and the cache's bandwidth bounds it. In prefill the tensor cores
-// do: Hopper takes four queries with two warps each, which makes two warpgroups, and other cards take two with four.
+// A block takes one work item and one KV head, and streams the item's pages through a ring. The rows of its products
+// are (query, head) pairs, and each 16 of them have a team of warps. Those split the key's columns for the scores, add
+// them up in shared memory, and split the value's columns for the sums. Decoding has one team, and the cache's
+// bandwidth bounds it. In prefill the tensor cores do: Hopper takes four teams of two warps, which makes two
+// warpgroups, and other cards take two teams of four.
 #pragma once
 
 #include "../include/attention.cuh"
 
 namespace minimoe {
 
-// The grid is (items or fewer, ceil(Heads / 16)). A stage holds one page with one query, and else two.
-template <int Heads, int Queries, int Stages>
-__global__ __launch_bounds__(Queries == 1 ? 128 : 256, 1) void latent_attention(const AttentionArguments a) {
-  constexpr int kKey = 576, kValue = 512, kPanels = kKey / 64;
-  constexpr bool kByWarpgroup = Queries == 4;
-  constexpr int kTeam = kByWarpgroup ? 2 : 4, kSteps = 4 / kTeam, kOwn = kValue / kTeam;
-  constexpr int kPages = Queries == 1 ? 1 : 2, kKeys = kPages * kPageSize;
+// A stage holds `Pages` pages. Values lie within the keys if they are narrower, and else beside them.
+template <int Heads, int KvHeads, int Key, int Value, int Teams, int Pages, int Stages>
+__device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
+  constexpr bool kLatent = Value < Key, kByWarpgroup = Teams == 4;
+  constexpr int kGqa = Heads / KvHeads, kOwnHeads = kGqa <= 16 * Teams ? kGqa : 16, kSlices = ceil_div(kGqa, kOwnHeads);
+  constexpr int kPanels = Key / 64, kStagePanels = kLatent ? kPanels : 2 * kPanels, kKeys = Pages * kPageSize;
+  constexpr int kTeam = kByWarpgroup ? 2 : 4, kSteps = 4 / kTeam, kOwn = Value / kTeam;
+  constexpr int kCopiers = Teams * kTeam * 4 / kKeys;  // runs of eight threads that share one key's panels
   using Keys = Tile<kKeys>;
-  __shared__ float4 shares[Queries][kTeam][kKeys / 8][32];
-  const int team = warp_id() % Queries, member = warp_id() / Queries, t = lane_id() % 4;
-  const int head = blockIdx.y * 16 + lane_id() / 4;
-  const int first_k = 16 * kSteps * member;  // of this warp's columns in each panel
-  const bool early = Queries == 1 && a.prefetch;
+  __shared__ float4 shares[Teams][kTeam][kKeys / 8][32];
+  const int team = warp_id() % Teams, member = warp_id() / Teams, t = lane_id() % 4;
+  const int kv_head = blockIdx.y / kSlices, first_k = 16 * kSteps * member;  // this warp's columns in each panel
+  const auto query_of = [&](int row) { return (16 * team + lane_id() / 4 + 8 * row) / kOwnHeads; };
+  const auto head_of = [&](int row) {  // among those of the KV head
+    return int(blockIdx.y % kSlices) * kOwnHeads + (16 * team + lane_id() / 4 + 8 * row) % kOwnHeads;
+  };
+  const bool early = Teams == 1 && a.prefetch;
 
   start_early_or_wait(early);
   for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
     const Work work = a.work[item];
     if (work.queries == 0) break;
-    const int turns = __shfl_sync(kAllLanes, ceil_div(work.end_page - work.first_page, kPages), 0);
-    const int query = min(team, work.queries - 1), position = work.position + query;
-    const auto stage_of = [](int turn) { return Keys{aligned_shared() + turn % Stages * kKeys * kKey * 2}; };
+    const int turns = __shfl_sync(kAllLanes, ceil_div(work.end_page - work.first_page, Pages), 0);
+    const auto stage_of = [](int turn) {
+      return Keys{aligned_shared() + turn % Stages * kStagePanels * Keys::kPanelBytes};
+    };
+    const auto is_real = [&](int row) { return query_of(row) < work.queries && head_of(row) < kGqa; };
 
-    // Eight threads copy one key.
-    const int line = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
+    // Fill the ring. Eight threads copy one panel of one key.
+    const int line = threadIdx.x / 8 % kKeys, copier = threadIdx.x / 8 / kKeys, column = threadIdx.x % 8 * 8;
     int page_ids = 0;  // lane i holds the page of turn i, 32 turns at a time
     const auto request = [&](int turn) {
       if (turn < turns) {
-        const int page = work.first_page + turn * kPages + line / kPageSize;
-        if (turn % 32 == 0) page_ids = a.page_table[work.slot][min(page + lane_id() * kPages, work.end_page - 1)];
+        const int page = work.first_page + turn * Pages + line / kPageSize;
+        if (turn % 32 == 0) page_ids = a.page_table[work.slot][min(page + lane_id() * Pages, work.end_page - 1)];
         if (early && (page + 1) * kPageSize > work.position) wait_for_inputs();  // this step writes that page
-        const int64_t key = int64_t(__shfl_sync(kAllLanes, page_ids, turn % 32)) * kPageSize + line % kPageSize;
+        const int64_t plane =
+            int64_t(__shfl_sync(kAllLanes, page_ids, turn % 32)) * (kLatent ? 1 : 2 * KvHeads) + kv_head;
+        const bf16* from = a.cache + (plane * kPageSize + line % kPageSize) * Key + copier * 64 + column;
+        const uint32_t to = stage_of(turn).at(line, column) + copier * Keys::kPanelBytes;
         const bool filled = page * kPageSize + line % kPageSize < work.position + work.queries;
 #pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          const uint32_t to = stage_of(turn).at(line, column) + panel * Keys::kPanelBytes;
-          copy_async(to, a.cache + key * kKey + column + panel * 64, filled);
+        for (int panel = 0; panel < kStagePanels; panel += kCopiers) {
+          const int offset = panel / kPanels * KvHeads * kPageSize * Key + panel % kPanels * 64;
+          copy_async(to + panel * Keys::kPanelBytes, from + offset, filled);
         }
       }
       commit_copies();
@@ -55,22 +66,28 @@ __global__ __launch_bounds__(Queries == 1 ? 128 : 256, 1) void latent_attention(
     wait_for_inputs();
     start_next_kernel();
 
-    const bf16* own = a.q + (int64_t(work.token + query) * Heads + head) * kKey + first_k;
+    // This warp's columns of the queries stay in registers.
+    const auto query_at = [&](int row) {
+      return a.q + (int64_t(work.token + query_of(row)) * Heads + kv_head * kGqa + head_of(row)) * Key + first_k;
+    };
     uint4 q[kPanels][kSteps];
 #pragma unroll
     for (int i = 0; i < kPanels * kSteps; ++i) {
-      q[i / kSteps][i % kSteps] = query_operand(own, Heads % 16 == 0 || head < Heads, own + 8 * kKey,
-                                                Heads % 16 == 0 || head + 8 < Heads, i / kSteps * 64 + i % kSteps * 16);
+      q[i / kSteps][i % kSteps] =
+          query_operand(query_at(0), is_real(0), query_at(1), is_real(1), i / kSteps * 64 + i % kSteps * 16);
     }
 
     Softmax softmax;
     float sums[kOwn / 2] = {};
+    const int positions[2] = {work.position + query_of(0), work.position + query_of(1)};
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
+      // Its share of the scores.
       wait_for_copies<Stages - 2>();
       if constexpr (kByWarpgroup) fence_async_reads();
       __syncthreads();
-      const Keys keys = stage_of(turn), values{keys.base + member * (kOwn / 64) * Keys::kPanelBytes};
+      const Keys keys = stage_of(turn);
+      const Keys values{keys.base + (kStagePanels - kPanels + member * (kOwn / 64)) * Keys::kPanelBytes};
       float scores[kKeys / 2] = {};
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
@@ -81,6 +98,7 @@ __global__ __launch_bounds__(Queries == 1 ? 128 : 256, 1) void latent_attention(
       request(turn + Stages - 1);
       if constexpr (kByWarpgroup) finish_mma<kKeys>(scores);
 
+      // The team adds its shares up.
 #pragma unroll
       for (int i = 0; i < kKeys / 2; i += 4) {
         shares[team][member][i / 4][lane_id()] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
@@ -94,38 +112,52 @@ __global__ __launch_bounds__(Queries == 1 ? 128 : 256, 1) void latent_attention(
           scores[i] += v.x, scores[i + 1] += v.y, scores[i + 2] += v.z, scores[i + 3] += v.w;
         }
       }
-      Softmax::mask(scores, work.first_page * kPageSize + turn * kKeys, {position, position}, a.window);
+
+      // The softmax, and this warp's columns of the values.
+      Softmax::mask(scores, work.first_page * kPageSize + turn * kKeys, positions, a.window);
       softmax.weigh(scores, a.scale, sums);
-      uint4 weights[kPages];
+      uint4 weights[Pages];
 #pragma unroll
-      for (int i = 0; i < kPages; ++i) {
+      for (int i = 0; i < Pages; ++i) {
         weights[i] = as_operand(scores + 8 * i);
         if constexpr (!kByWarpgroup) warp_mma<kOwn, true>(sums, weights[i], values, 16 * i);
       }
       if constexpr (kByWarpgroup) start_mma<kOwn, true>(sums, weights, values), finish_mma<kOwn>(sums);
     }
 
+    // Store the outputs or, for a row that was cut, this part's sums.
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float total = warp_sum<4>(softmax.total[row]);
-      const int own_head = head + 8 * row, first = member * kOwn + 2 * t;
-      if (own_head >= Heads || team >= work.queries) continue;
-      if (Queries > 1 || work.parts == 1) {
-        const float inverse = __fdividef(1.0f, total + fast_exp2(sink_of(a, own_head) - softmax.largest[row]));
-        store_row<kOwn>(a.out + (int64_t(work.token + team) * Heads + own_head) * kValue + first, sums + 2 * row,
-                        inverse);
+      const int head = kv_head * kGqa + head_of(row), first = member * kOwn + 2 * t;
+      if (!is_real(row)) continue;
+      if (Teams > 1 || work.parts == 1) {
+        const float inverse = __fdividef(1.0f, total + fast_exp2(sink_of(a, head) - softmax.largest[row]));
+        store_row<Heads * Value, kOwn>(a, work.token + query_of(row), head * Value + first, sums + 2 * row, inverse);
       } else {
-        float* to = partial_at<Heads, kValue>(a, item, own_head);
+        float* to = partial_at<Heads, Value>(a, item, head);
 #pragma unroll
         for (int i = 0; i < kOwn / 8; ++i) {
           *reinterpret_cast<float2*>(to + first + 8 * i) = {sums[4 * i + 2 * row], sums[4 * i + 2 * row + 1]};
         }
-        if (first == 0) to[kValue] = softmax.largest[row], to[kValue + 1] = total;
+        if (first == 0) to[Value] = softmax.largest[row], to[Value + 1] = total;
       }
     }
     __syncthreads();
   }
   if (blockIdx.x + blockIdx.y == 0) wait_for_inputs();  // even with no work, end after the kernel before
+}
+
+// For both, the grid is (items or fewer, KV heads * slices). Shared memory: the stages, and 1,024 bytes.
+template <int Heads, int Teams, int Stages>
+__global__ __launch_bounds__(Teams == 1 ? 128 : 256, 1) void latent_attention(const AttentionArguments a) {
+  attend_wide<Heads, 1, 576, 512, Teams, Teams == 1 ? 1 : 2, Stages>(a);
+}
+
+template <int Heads, int KvHeads, int Dim, int Teams, int Pages, int Stages>
+__global__ __launch_bounds__(Teams == 1 ? 128 : 256,
+                             Teams == 1 && Dim == 256 ? 3 : 1) void wide_attention(const AttentionArguments a) {
+  attend_wide<Heads, KvHeads, Dim, Dim, Teams, Pages, Stages>(a);
 }
 
 }  // namespace minimoe

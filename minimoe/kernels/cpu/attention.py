@@ -1,8 +1,9 @@
 """Attention on the CPU: a long row's queries are taken in runs, whose scores stay in the cache."""
 
+import torch
 from torch import Tensor
 
-from minimoe.kernels.reference.attention import attend, cached_rows
+from minimoe.kernels.reference.attention import attend, cached_rows, gated
 from minimoe.kernels.types import AttentionPlan
 
 _SCORES = 1 << 19  # held at a time: 2 MiB
@@ -16,8 +17,9 @@ def attention(
     scale: float,
     sinks: Tensor | None = None,
     value_dim: int | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
-    out = q.new_zeros(*q.shape[:2], value_dim or q.shape[2])
+    out = q.new_zeros(*q.shape[:2], value_dim or q.shape[2], dtype=torch.float32)
     for start, end, keys, values in cached_rows(cache, plan, value_dim):
         held = keys.shape[1]
         run = max(16, _SCORES // (plan.heads * held))
@@ -25,4 +27,4 @@ def attention(
             last = min(first + run, end)
             seen = slice(max(0, held - (end - first) - (plan.window or held) + 1), held - (end - last))
             out[first:last] = attend(q[first:last], keys[:, seen], values[:, seen], scale, plan.window, sinks)
-    return out
+    return gated(out, gate).to(q.dtype)

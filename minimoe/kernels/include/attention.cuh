@@ -23,6 +23,7 @@ struct AttentionArguments {
   int items, window;
   float scale;  // with log2(e) in it
   int prefetch;
+  Rows<const bf16> gate;  // [tokens, heads * value dim], or null: its sigmoid multiplies the output
 };
 
 // Stands for "no key yet". It is finite, so that a difference of two maxima is never NaN.
@@ -73,6 +74,11 @@ __device__ inline float sink_of(const AttentionArguments& a, int head) {
   return a.sinks ? a.sinks[head] * kLog2E : -kInfinity;
 }
 
+// Two neighbouring outputs, through their gates.
+__device__ inline uint32_t gated_pair(float low, float high, uint32_t gates) {
+  return pack_pair(low * sigmoid(__uint_as_float(gates << 16)), high * sigmoid(__uint_as_float(gates & 0xffff0000u)));
+}
+
 // Four columns of one head's output, over some of its keys.
 struct Partial {
   float4 sums = {};
@@ -86,10 +92,17 @@ struct Partial {
     largest = now, total = total * mine + other.total * theirs;
   }
 
-  __device__ void finish(bf16* to, float sink) const {
+  // A token's output is `Width` wide.
+  template <int Width>
+  __device__ void finish(const AttentionArguments& a, int64_t token, int column, float sink) const {
     const float inverse = __fdividef(1.0f, total + fast_exp2(sink - largest));
-    *reinterpret_cast<uint2*>(to) = {pack_pair(sums.x * inverse, sums.y * inverse),
-                                     pack_pair(sums.z * inverse, sums.w * inverse)};
+    const float4 y = {sums.x * inverse, sums.y * inverse, sums.z * inverse, sums.w * inverse};
+    uint2 pairs = {pack_pair(y.x, y.y), pack_pair(y.z, y.w)};
+    if (a.gate) {
+      const uint2 gates = *reinterpret_cast<const uint2*>(a.gate[token] + column);
+      pairs = {gated_pair(y.x, y.y, gates.x), gated_pair(y.z, y.w, gates.y)};
+    }
+    *reinterpret_cast<uint2*>(a.out + token * Width + column) = pairs;
   }
 };
 
@@ -107,13 +120,22 @@ __device__ inline uint4 query_operand(const bf16* upper, bool has_upper, const b
   return {pair(upper, has_upper, 0), pair(lower, has_lower, 0), pair(upper, has_upper, 8), pair(lower, has_lower, 8)};
 }
 
-// Stores a lane's share of one row of sums, times `factor`. Both pointers are at its first column.
-template <int Columns>
-__device__ __forceinline__ void store_row(bf16* to, const float* sums, float factor) {
+// Stores a lane's share of one row of sums, times `factor`, from `column` of a token's `Width` outputs.
+template <int Width, int Columns>
+__device__ __forceinline__ void store_row(const AttentionArguments& a, int64_t token, int column, const float* sums,
+                                          float factor) {
+  uint32_t* to = reinterpret_cast<uint32_t*>(a.out + token * Width + column);
+  if (!a.gate) {
 #pragma unroll
-  for (int i = 0; i < Columns / 8; ++i) {
-    *reinterpret_cast<uint32_t*>(to + 8 * i) = pack_pair(sums[4 * i] * factor, sums[4 * i + 1] * factor);
+    for (int i = 0; i < Columns / 8; ++i) to[4 * i] = pack_pair(sums[4 * i] * factor, sums[4 * i + 1] * factor);
+    return;
   }
+  uint32_t gates[Columns / 8];
+#pragma unroll
+  for (int i = 0; i < Columns / 8; ++i) gates[i] = reinterpret_cast<const uint32_t*>(a.gate[token] + column)[4 * i];
+#pragma unroll
+  for (int i = 0; i < Columns / 8; ++i)
+    to[4 * i] = gated_pair(sums[4 * i] * factor, sums[4 * i + 1] * factor, gates[i]);
 }
 
 }  // namespace minimoe

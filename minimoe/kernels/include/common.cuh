@@ -41,6 +41,14 @@ struct Rows {
   __device__ explicit operator bool() const { return data != nullptr; }
 };
 
+// The heads of tokens, with any strides.
+struct HeadsView {
+  const bf16* data;
+  int64_t token_stride, head_stride;
+
+  __device__ const bf16* at(int64_t token, int head) const { return data + token * token_stride + head * head_stride; }
+};
+
 // N elements that move in accesses of up to 16 bytes.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -115,16 +123,19 @@ __device__ float warp_max(float value) {
   return value;
 }
 
-// The sum over the lanes below this one.
-__device__ inline int warp_prefix(int value) {
-  int sum = value;
+// The sum over the lanes up to this one.
+template <class T>
+__device__ T warp_running_sum(T sum) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, sum, step);
+    const T below = __shfl_up_sync(kAllLanes, sum, step);
     if (lane_id() >= step) sum += below;
   }
-  return sum - value;
+  return sum;
 }
+
+// The sum over the lanes below this one.
+__device__ inline int warp_prefix(int value) { return warp_running_sum(value) - value; }
 
 // Every thread gets the sum, after one barrier. Synchronise before `scratch` is used again.
 template <int Warps, class T>
@@ -164,5 +175,7 @@ __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+__device__ inline float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-kLog2E * x)); }
 
 }  // namespace minimoe

@@ -6,9 +6,10 @@
 namespace minimoe {
 
 // What of a router's rule is fixed when it is compiled. Python's `Gating` explains the fields.
-template <int Experts, int K, int Shared, bool Sigmoid, int Groups, int TopGroups, int GroupTop>
+template <int Experts, int K, int Shared, bool Sigmoid, int Groups, int TopGroups, int GroupTop,
+          bool GatedShared = false>
 struct Gating {
-  static constexpr int kExperts = Experts, kK = K, kChoices = K + Shared;
+  static constexpr int kExperts = Experts, kK = K, kChoices = K + Shared, kLogits = Experts + GatedShared;
   static constexpr int kEach = ceil_div(Experts, 32);  // lane l holds experts l, l + 32, ...
 
   // The best remaining expert, the lower one on a tie, which is struck out.
@@ -55,11 +56,14 @@ struct Gating {
     const int* live;
     float scale;
     int renormalize;
+    const float* expert_scales;
   };
 
   // By one warp. `logit(e)` reads the token's logit. The experts are distinct and in range for any input.
   template <class F>
   __device__ static void choose(F logit, int token, const Options& options, float* weights, int* experts) {
+    // The scores.
+    const float shared_weight = GatedShared ? sigmoid(logit(Experts)) : 1.0f;
     const bool live = !options.live || token < *options.live;
     float logits[kEach], scores[kEach], largest = -kInfinity, total = 0;
 #pragma unroll
@@ -75,6 +79,7 @@ struct Gating {
     }
     const float inverse = Sigmoid ? 1.0f : 1.0f / warp_sum(total);
 
+    // What the experts are ranked by.
     uint32_t keys[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -87,6 +92,7 @@ struct Gating {
     }
     if constexpr (Groups > 1) keep_top_groups(keys);
 
+    // Lane k takes the k-th best, and its weight.
     int expert = Experts + lane_id() - K;  // the lanes past K hold the shared experts
 #pragma unroll
     for (int k = 0; k < K; ++k) {
@@ -101,8 +107,9 @@ struct Gating {
       if (lane_id() < K && expert / 32 == i) weight = score;
     }
     if (options.renormalize) weight /= warp_sum<(K <= 4 ? 4 : K <= 8 ? 8 : 16)>(weight) + 1e-20f;
+    if (options.expert_scales && lane_id() < K) weight *= options.expert_scales[expert];
     if (lane_id() < kChoices) {
-      weights[token * kChoices + lane_id()] = !live ? 0.0f : lane_id() < K ? weight * options.scale : 1.0f;
+      weights[token * kChoices + lane_id()] = !live ? 0.0f : lane_id() < K ? weight * options.scale : shared_weight;
       experts[token * kChoices + lane_id()] = live ? expert : -1;
     }
   }

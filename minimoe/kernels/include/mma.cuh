@@ -108,13 +108,19 @@ __device__ __forceinline__ void start_mma(float* d, uint4 (&a)[Steps], Tile<Heig
 #endif
 }
 
+// Keeps the compiler from moving any use of the sums past this point, as it knows nothing of products in flight.
+template <int N>
+__device__ __forceinline__ void pin_sums(float* d) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) asm volatile("" : "+f"(d[i]));
+}
+
 // Waits for the product into d, which `Pending` later ones may outlast.
 template <int N, int Pending = 0>
 __device__ __forceinline__ void finish_mma(float* d) {
 #if MINIMOE_HOPPER
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-#pragma unroll
-  for (int i = 0; i < N / 2; ++i) asm volatile("" : "+f"(d[i]));  // no use of d may move above the wait
+  pin_sums<N>(d);
 #endif
 }
 

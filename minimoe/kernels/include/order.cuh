@@ -26,6 +26,7 @@ __device__ void order_chunk(const int* experts, int count, int k, int first, int
   __shared__ int start[Experts], elsewhere[2][Experts];   // ...in all chunks, and in earlier ones
   const int begin = chunk * kOrderChunk, runs = ceil_div(min(count - begin, kOrderChunk), 32);
 
+  // Load the choices, and clear the counts.
   int own[kRounds], rank[kRounds];
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
@@ -36,6 +37,7 @@ __device__ void order_chunk(const int* experts, int count, int k, int first, int
   for (int e = threadIdx.x; e < Experts; e += Threads) elsewhere[0][e] = elsewhere[1][e] = 0;
   __syncthreads();
 
+  // Rank each choice among its expert's in its own run.
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int run = (round * Threads + threadIdx.x) / 32;
@@ -47,6 +49,7 @@ __device__ void order_chunk(const int* experts, int count, int k, int first, int
   }
   __syncthreads();
 
+  // Add the counts up over the runs, then over the chunks, and then over the experts.
   int totals[kEach] = {}, offsets[kEach], rows;
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
@@ -89,6 +92,7 @@ __device__ void order_chunk(const int* experts, int count, int k, int first, int
   if (chunk == 0 && threadIdx.x == 0) order.offsets[Experts] = rows;
   __syncthreads();
 
+  // Place each choice.
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int local = round * Threads + threadIdx.x, e = own[round];

@@ -13,6 +13,17 @@ __device__ inline uint32_t aligned_shared() {
   return (shared_address(dynamic_shared) + 1023) & ~1023u;
 }
 
+// An address in the dynamic shared memory, as a pointer.
+template <class T>
+__device__ T* shared_pointer(uint32_t address) {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(dynamic_shared) + (address - shared_address(dynamic_shared)));
+}
+
+__device__ inline void store16(uint32_t at, const uint4& v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(at), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+
 // An L2 policy. Weights that are read once leave first, and so do not push out what is read again.
 __device__ inline uint64_t l2_policy(bool read_once) {
   uint64_t policy;

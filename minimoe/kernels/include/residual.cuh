@@ -60,10 +60,19 @@ struct BlockRow {
     __device__ void read(const T* row) {
       each([&](int part, int column) { parts[part].read(row + column); });
     }
+
+    // This thread's share of the product with another row.
+    __device__ float dot(const Loaded& other) const {
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < kParts * Lanes; ++i) sum += parts[i / Lanes][i % Lanes] * other.parts[i / Lanes][i % Lanes];
+      return sum;
+    }
   };
 
-  template <class T>
-  __device__ void add(const Loaded<T>& row, float factor) {
+  // Of a `Loaded` row, or of another like this.
+  template <class Other>
+  __device__ void add(const Other& row, float factor) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
 #pragma unroll
@@ -80,19 +89,29 @@ struct BlockRow {
     });
   }
 
-  template <class W>
-  __device__ void normalize(const Loaded<W>& weight, float eps) {
+  // One over the root mean square. Each `Use` in a kernel has its own scratch, and so needs no further barrier.
+  template <int Use = 0>
+  __device__ float inverse_rms(float eps) const {
     __shared__ float scratch[Threads / 32];
     float squares = 0;
     each([&](int part, int) {
 #pragma unroll
       for (int i = 0; i < Lanes; ++i) squares += parts[part][i] * parts[part][i];
     });
-    const float inverse = rsqrtf(block_sum(squares, scratch) * (1.0f / Width) + eps);
+    return rsqrtf(block_sum(squares, scratch) * (1.0f / Width) + eps);
+  }
+
+  template <class W>
+  __device__ void scale(float inverse, const Loaded<W>& weight) {
     each([&](int part, int) {
 #pragma unroll
       for (int i = 0; i < Lanes; ++i) parts[part][i] *= inverse * weight.parts[part][i];
     });
+  }
+
+  template <int Use = 0, class W>
+  __device__ void normalize(const Loaded<W>& weight, float eps) {
+    scale(inverse_rms<Use>(eps), weight);
   }
 
   template <class T>

@@ -9,22 +9,26 @@
 namespace minimoe {
 
 // y = norm(x). With `Add`: sum = residual + scale * x, and y = norm(sum); `residual` may be null.
-template <class T, class W, int Width, int Lanes, int Threads, bool Add>
+// With `PreNorm`, x is first normed by `pre_norm`.
+template <class T, class W, int Width, int Lanes, int Threads, bool Add, bool PreNorm = false>
 __global__ __launch_bounds__(Threads) void rms_norm(Rows<const T> x, Rows<const T> residual, const W* weight, Rows<T> y,
-                                                    Rows<T> sum, float scale, float eps) {
+                                                    Rows<T> sum, float scale, float eps, const W* pre_norm = nullptr,
+                                                    bool prefetch = false) {
   using Row = BlockRow<Width, Lanes, Threads>;
   const int token = blockIdx.x;
+  start_early_or_wait(prefetch);
+  typename Row::template Loaded<W> gain, pre_gain;
+  gain.read(weight);
+  if constexpr (PreNorm) pre_gain.read(pre_norm);
   wait_for_inputs();
   start_next_kernel();
 
   typename Row::template Loaded<T> input, stream;
-  typename Row::template Loaded<W> gain;
   input.read(x[token]);
   if (Add && residual) stream.read(residual[token]);
-  gain.read(weight);
-
   Row row;
   row.add(input, 1.0f);
+  if constexpr (PreNorm) row.template normalize<1>(pre_gain, eps);
   if constexpr (Add) {
     row.join(stream, scale);
     row.write(sum[token]);
@@ -102,6 +106,42 @@ __global__ __launch_bounds__(Threads) void unpermute_norm(Rows<const T> rows, Ro
 
   Row row = choices.template weighted_sum<Row>(rows);
   row.join(stream, scale);
+  row.write(sum[token]);
+  row.normalize(gain, eps);
+  row.write(y[token]);
+}
+
+// sum = scale * (residual + norm(norm(unpermute(rows)) + norm(dense))), and y = norm(sum). `norms` holds the weights of
+// the first three. With K = 0, `rows` is the experts' sum already.
+template <class T, class W, int Width, int Lanes, int Threads, int K>
+__global__ __launch_bounds__(Threads) void join_branches(Rows<const T> rows, Rows<const int> index,
+                                                         Rows<const float> weights, Rows<const T> dense,
+                                                         Rows<const T> residual, const W* norms, const W* weight,
+                                                         Rows<T> y, Rows<T> sum, float scale, float eps,
+                                                         bool prefetch) {
+  using Row = BlockRow<Width, Lanes, Threads>;
+  const int token = blockIdx.x;
+  const float one = 1;
+
+  // The dense branch is done before the experts are.
+  start_early_or_wait(prefetch);
+  const Choices<(K ? K : 1)> choices(K ? index[token] : &token, K ? weights[token] : &one);
+  typename Row::template Loaded<T> branch, stream;
+  typename Row::template Loaded<W> experts_gain, dense_gain, both_gain, gain;
+  branch.read(dense[token]), stream.read(residual[token]);
+  experts_gain.read(norms), dense_gain.read(norms + Width), both_gain.read(norms + 2 * Width), gain.read(weight);
+  Row other;
+  other.add(branch, 1.0f);
+  other.template normalize<1>(dense_gain, eps);
+  wait_for_inputs();
+  start_next_kernel();
+
+  Row row = choices.template weighted_sum<Row>(rows);
+  row.template normalize<2>(experts_gain, eps);
+  row.add(other, 1.0f);
+  row.template normalize<3>(both_gain, eps);
+  row.add(stream, 1.0f);
+  row.join(typename Row::template Loaded<T>{}, scale);
   row.write(sum[token]);
   row.normalize(gain, eps);
   row.write(y[token]);

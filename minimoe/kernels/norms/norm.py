@@ -11,28 +11,39 @@ _MAX_WIDTH = 16384
 
 
 @operator
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, *, prefetch: bool = False) -> Tensor:
     """`x * weight / sqrt(mean(x**2) + eps)` for each row, in float32.
 
     `x` is `[tokens, width]` in bf16, fp16 or float32, with a width up to 16,384; `weight` is
-    `[width]`, in the same type or float32.
+    `[width]`, in the same type or float32. `prefetch` covers the weight.
     """
     check_norm(x, "x", None, weight)
     divert_cpu(x)
     y = x.new_empty(x.shape)
-    _launch_norm(x, None, weight, y, None, 1.0, eps)
+    _launch_norm(x, None, weight, y, None, 1.0, eps, None, prefetch)
     return y
 
 
 @operator
 def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, scale: float = 1.0
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    scale: float = 1.0,
+    pre_norm: Tensor | None = None,
+    prefetch: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return `rms_norm(total)` and `total = residual + scale * x`. A residual of None is zero."""
+    """Return `rms_norm(total)` and `total = residual + scale * x`. A residual of None is zero.
+
+    With `pre_norm`, of `weight`'s type, `x` is first normed by that. `prefetch` covers those two.
+    """
     check_norm(x, "x", residual, weight)
+    check_gain("pre_norm", pre_norm, weight)
     divert_cpu(x)
     y, total = x.new_empty(x.shape), x.new_empty(x.shape)
-    _launch_norm(x, residual, weight, y, total, scale, eps)
+    _launch_norm(x, residual, weight, y, total, scale, eps, pre_norm, prefetch)
     return y, total
 
 
@@ -80,6 +91,50 @@ def unpermute_add_rms_norm(
     return y, total
 
 
+@operator
+def join_branches(
+    rows: Tensor,
+    index: Tensor | None,
+    weights: Tensor | None,
+    dense: Tensor,
+    residual: Tensor,
+    norms: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    scale: float = 1.0,
+    prefetch: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The end of a layer that has a dense branch beside its experts. Returns `rms_norm(total)` and `total`.
+
+    `total = scale * (residual + norm(norm(unpermute(rows)) + norm(dense)))`, where `norms`, `[3, width]`,
+    holds the weights of the experts' norm, the dense branch's and their sum's. Without `index` and `weights`,
+    `rows` is the experts' sum. `prefetch` covers every input but `rows`.
+    """
+    check_norm(rows, "rows", residual, weight, index)
+    require((index is None) == (weights is None), "index and weights must be given together")
+    if index is not None and weights is not None:
+        _check_choices(rows, index, weights)
+    check("dense", dense, rows.dtype, residual.shape, rows.device, strided=True)
+    check("norms", norms, weight.dtype, (3, len(weight)), rows.device)
+    divert_cpu(rows)
+    y, total = (rows.new_empty(residual.shape) for _ in range(2))
+    shape, threads = _row_shape(rows, dense, residual, norms, weight, parts=1)
+    types = f"{jit.ctype(rows.dtype)}, {jit.ctype(weight.dtype)}"
+    kernel = jit.Kernel(
+        "norms/norm.cu", f"join_branches<{types}, {shape}, {0 if index is None else index.shape[1]}>"
+    )
+    inputs = map(jit.rows, (rows, index, weights, dense, residual))
+    arguments = (norms, weight, jit.rows(y), jit.rows(total), float(scale), float(eps), prefetch)
+    jit.launch(kernel, rows.device, len(y), threads, *inputs, *arguments)
+    return y, total
+
+
+def check_gain(name: str, gain: Tensor | None, weight: Tensor) -> None:
+    """A further norm's weight, which one kernel reads beside `weight`."""
+    check(name, gain, FLOATS if weight.is_cpu else weight.dtype, weight.shape, weight.device)
+
+
 def check_norm(
     x: Tensor, name: str, residual: Tensor | None, weight: Tensor, index: Tensor | None = None
 ) -> None:
@@ -117,16 +172,12 @@ def _launch_norm(
     total: Tensor | None,
     scale: float,
     eps: float,
+    pre_norm: Tensor | None,
+    prefetch: bool,
 ) -> None:
-    shape, threads = _row_shape(x, residual, weight, parts=2)
-    name = f"rms_norm<{jit.ctype(x.dtype)}, {jit.ctype(weight.dtype)}, {shape}, {int(total is not None)}>"
-    arguments = (
-        jit.rows(x),
-        jit.rows(residual),
-        weight,
-        jit.rows(y),
-        jit.rows(total),
-        float(scale),
-        float(eps),
-    )
+    shape, threads = _row_shape(x, residual, weight, pre_norm, parts=2)
+    types = f"{jit.ctype(x.dtype)}, {jit.ctype(weight.dtype)}"
+    name = f"rms_norm<{types}, {shape}, {int(total is not None)}, {int(pre_norm is not None)}>"
+    tensors = (jit.rows(x), jit.rows(residual), weight, jit.rows(y), jit.rows(total))
+    arguments = (*tensors, float(scale), float(eps), pre_norm, prefetch)
     jit.launch(jit.Kernel("norms/norm.cu", name), x.device, len(x), threads, *arguments)

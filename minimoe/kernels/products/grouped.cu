@@ -232,7 +232,7 @@ struct GroupedProduct {
   __device__ __forceinline__ static void consume(Stages ring, const Table& table, const ProductArguments& a) {
     const int warp = warp_id(), g = lane_id() / 4;
     table.each_item([&](const Item& item) {
-      const StripWriter<M> writer(a.bias, item.group, (item.first_band + warp / 4 % T::kBands) * 4 + warp % 4);
+      const StripWriter<M> writer(a, item.group, (item.first_band + warp / 4 % T::kBands) * 4 + warp % 4);
       float token_scales[ceil_div(T::kTokens, 32)];  // lane l has those of tokens l, l + 32, ...
 #pragma unroll
       for (int i = 0; InFp8 && i < T::kTokens; i += 32) {
@@ -240,12 +240,14 @@ struct GroupedProduct {
         token_scales[i / 32] = a.x_scales[a.source ? a.source[row] : row];
       }
 
+      // The product.
       float sums[T::kTokens / 2] = {}, units[2] = {};
       multiply<T::kTokenStep>(ring, sums, units, __shfl_sync(kAllLanes, item.tokens, 0), warp);
       if (!gather_turns(sums)) return;
 
+      // The epilogue, eight tokens at a time.
       const int stored = writer.column < M::kOutputs ? item.tokens - g : 0;
-      bf16* to = a.out[item.first_row + g] + writer.column;
+      auto* to = writer.place(a, item.first_row + g);
 #pragma unroll
       for (int first = 0; first < T::kTokens; first += 8, to += 8 * a.out.stride) {
         if (first % 32 == 0 && first >= item.tokens) break;
@@ -255,7 +257,7 @@ struct GroupedProduct {
           const float scale = __shfl_sync(kAllLanes, token_scales[first / 32], first % 32 + lane_id() % 4 * 2 + i);
           block[i] *= units[0] * scale, block[i + 2] *= units[1] * scale;
         }
-        writer.write(block, a.epilogue, to, first < stored);
+        writer.write(block, a, to, first < stored);
       }
     });
   }
@@ -272,6 +274,7 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void grouped_linear(const 
   if (threadIdx.x < 32) table.fill(a.offsets, a.rows);
   __syncthreads();
 
+  // Each warp takes its role.
   constexpr bool kWide = T::kTokens > 128;  // the sums need the producers' registers
   if (warp_id() >= T::kConsumers / 32) {
     if constexpr (kWide) set_registers<56>();

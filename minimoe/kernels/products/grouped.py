@@ -28,27 +28,44 @@ def grouped_linear(
     `r` is computed from `x[source[r]]`, or from `x[r]` without a `source`. One group needs no `offsets`.
     `prefetch` covers the weights and the offsets.
     """
-    groups, rows, columns = weights.shape
+    check_product(x, weights, offsets, source)
+    divert_cpu(x)
+    return launch_product(x, weights, offsets, source, x.dtype, prefetch)
+
+
+def check_product(x: Tensor, weights: PackedWeights, offsets: Tensor | None, source: Tensor | None) -> None:
+    groups, _, columns = weights.shape
     check("x", x, activation_types(x), (None, columns), x.device, strided=True, aligned=True)
     check("offsets", offsets, torch.int32, (groups + 1,), x.device)
     check("source", source, torch.int32, (None,), x.device)
-    require(
-        weights.data.device == x.device, f"weights must be packed on {x.device}, not on {weights.data.device}"
-    )
+    home = weights.data.device
+    require(home == x.device, f"weights must be packed on {x.device}, not on {home}")
     require(offsets is not None or groups == 1, f"offsets are needed for {groups} groups")
-    divert_cpu(x)
-    require(len(x) * x.stride(0) < 2**35, "x must span less than 64 GiB")
 
-    gated, count = weights.activation is not None, len(x if source is None else source)
-    out, card = x.new_empty(count, weights.outputs), jit.target(x.device)
+
+def launch_product(
+    x: Tensor,
+    weights: PackedWeights,
+    offsets: Tensor | None,
+    source: Tensor | None,
+    dtype: torch.dtype,
+    prefetch: bool,
+) -> Tensor:
+    require(len(x) * x.stride(0) < 2**35, "x must span less than 64 GiB")
+    groups, rows, columns = weights.shape
+    count = len(x if source is None else source)
+    out = x.new_empty(count, weights.outputs, dtype=dtype)
+    card = jit.target(x.device)
     name, chunk_bytes = FORMATS[weights.format]
-    matrices = f"Matrices<{name}, {groups}, {out.shape[1]}, {columns}, {int(gated)}>"
-    in_fp8, scales, act = weights.rounds_tokens(count), None, weights.activation or SwiGLU()
-    if in_fp8:
-        x, scales = _quantize(x)
+    gated = int(weights.activation is not None)
+    matrices = f"Matrices<{name}, {groups}, {weights.outputs}, {columns}, {gated}, {jit.ctype(dtype)}>"
+    in_fp8 = weights.rounds_tokens(count)
+    x, scales = _quantize(x) if in_fp8 else (x, None)
+    act = weights.activation or SwiGLU()
     pointers = map(jit.pointer, (scales, weights.data, weights.bias, offsets, source))
     numbers = (weights.factor, act.alpha, act.limit, act.shift, count, prefetch)
-    arguments = struct.pack("16s5Q16s4fii", jit.rows(x), *pointers, jit.rows(out), *numbers)
+    more = (jit.pointer(weights.row_scales), act.cubic)
+    arguments = struct.pack("16s5Q16s4fiiQf4x", jit.rows(x), *pointers, jit.rows(out), *numbers, *more)
 
     tiles = FP8_TILING if in_fp8 else choose_tiles(count, weights.shape, chunk_bytes, card)
     if isinstance(tiles, Strips):

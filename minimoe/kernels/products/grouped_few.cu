@@ -39,6 +39,7 @@ __global__ __launch_bounds__(32 * Warps, Blocks) void grouped_few(const ProductA
   const int warp = warp_id(), strip = blockIdx.x, g = lane_id() / 4;
   const auto has_turn = [&](int turn) { return (turn + 1) * Warps <= M::kChunks || turn * Warps + warp < M::kChunks; };
 
+  // Find the group, and request its first weights.
   start_early_or_wait(a.prefetch);
   const int dense_row = blockIdx.y * most_tokens;
   const RowTile tile = a.offsets ? tile_from<M::kGroups>(a.offsets, blockIdx.y, most_tokens)
@@ -54,7 +55,7 @@ __global__ __launch_bounds__(32 * Warps, Blocks) void grouped_few(const ProductA
   };
 #pragma unroll
   for (int turn = 0; turn < Depth; ++turn) request(turn);
-  const StripWriter<M> writer(warp == 0 ? a.bias : nullptr, tile.group, strip);
+  const StripWriter<M> writer(a, tile.group, strip, warp == 0);
   wait_for_inputs();
   start_next_kernel();
 
@@ -76,6 +77,7 @@ __global__ __launch_bounds__(32 * Warps, Blocks) void grouped_few(const ProductA
   wait_for_copies<0>();
   __syncwarp();
 
+  // Decode and multiply, requesting each later chunk as its registers come free.
   const uint32_t tokens =
       shared_address(token_rows) + min(lane_id() % 8, tile.tokens - 1) * kTokenBytes + warp * 128 + lane_id() / 8 * 16;
   float sums[2][4] = {};
@@ -93,6 +95,7 @@ __global__ __launch_bounds__(32 * Warps, Blocks) void grouped_few(const ProductA
     if (turn + Depth < kTurns) request(turn + Depth);
   }
 
+  // The first warp adds up all sums, and writes them.
   partial[warp][lane_id()] = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2],
                               sums[0][3] + sums[1][3]};
   __syncthreads();
@@ -104,7 +107,7 @@ __global__ __launch_bounds__(32 * Warps, Blocks) void grouped_few(const ProductA
     total[0] += v.x, total[1] += v.y, total[2] += v.z, total[3] += v.w;
   }
   const bool wanted = g < tile.tokens && writer.column < M::kOutputs;
-  writer.write(total, a.epilogue, a.out[tile.first_row + g] + writer.column, wanted);
+  writer.write(total, a, writer.place(a, tile.first_row + g), wanted);
 }
 
 }  // namespace minimoe

@@ -37,6 +37,7 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
     return inside ? __ldcg(reinterpret_cast<const uint4*>(x[token] + column)) : uint4{};
   };
 
+  // Fill the ring.
   start_early_or_wait(prefetch);
 #pragma unroll
   for (int i = 0; i < Depth; ++i) request(first_slot + i * kSlotBytes, blockIdx.x, i);
@@ -53,6 +54,7 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
     for (int i = 0; i < kPieces * Halves; ++i) kept[i / Halves][i % Halves] = read_x(i / Halves, i % Halves);
   }
 
+  // For each tile: this warp's columns of the product, and then the sum over the warps.
   uint32_t slot = first_slot;
   for (int tile = blockIdx.x, round = 0; tile * 8 < outputs; tile += gridDim.x, ++round) {
     const int token = threadIdx.x / 8, output = tile * 8 + threadIdx.x % 8;  // what this thread will store

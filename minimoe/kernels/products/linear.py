@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from minimoe.kernels.products.grouped import grouped_linear
+from minimoe.kernels.products.grouped import check_product, launch_product
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.runtime.checks import activation_types, check, require
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 from minimoe.kernels.types import PackedWeights
 
 _FEW_TOKENS = 16
+_FEW_HEAD_TOKENS, _WIDEST_HEAD = 64, 512  # for head_linear.cu, whose weights stay in registers
 _RING_BYTES = 120 * 1024  # too much for two blocks on an SM, yet leaves room for another kernel
 
 
@@ -30,22 +31,26 @@ def linear(
     `weight` is `[outputs, columns]`, or one packed matrix with its bias inside. `prefetch` covers
     the weight and the bias.
     """
-    if isinstance(weight, PackedWeights):
-        require(weight.shape[0] == 1, f"weight must hold one matrix, not {weight.shape[0]}")
-        require(bias is None, "bias must be packed with a packed weight")
-        require(out_dtype in (None, x.dtype), f"out_dtype must be {x.dtype} with a packed weight")
-        return grouped_linear(x, weight, prefetch=prefetch)
-    types = activation_types(x)
-    check("x", x, types, (None, None), x.device, strided=True, aligned=True)
-    check("weight", weight, types, (None, x.shape[1]), x.device, strided=True, aligned=True)
-    check("bias", bias, types, (len(weight),), x.device)
     require(
         out_dtype in (None, x.dtype, torch.float32),
         f"out_dtype must be {x.dtype} or float32, not {out_dtype}",
     )
+    dtype = out_dtype or x.dtype
+    if isinstance(weight, PackedWeights):
+        require(weight.shape[0] == 1, f"weight must hold one matrix, not {weight.shape[0]}")
+        require(bias is None, "bias must be packed with a packed weight")
+        require(dtype == x.dtype or not weight.activation, f"out_dtype must be {x.dtype} with an activation")
+        check_product(x, weight, None, None)
+        divert_cpu(x)
+        return launch_product(x, weight, None, None, dtype, prefetch)
+    types = activation_types(x)
+    check("x", x, types, (None, None), x.device, strided=True, aligned=True)
+    check("weight", weight, types, (None, x.shape[1]), x.device, strided=True, aligned=True)
+    check("bias", bias, types, (len(weight),), x.device)
     divert_cpu(x)
 
-    (tokens, columns), outputs, dtype = x.shape, len(weight), out_dtype or x.dtype
+    tokens, columns = x.shape
+    outputs = len(weight)
     if x.is_meta and tokens > _FEW_TOKENS:
         return x.new_empty(tokens, outputs, dtype=dtype)
     if tokens > _FEW_TOKENS or columns == 0:
@@ -65,6 +70,29 @@ def linear(
     arguments = (jit.rows(x), jit.rows(weight), bias, jit.rows(y), tokens, outputs, prefetch)
     kernel = jit.Kernel("products/linear.cu", name)
     jit.launch(kernel, x.device, grid, warps * 32, *arguments, shared=depth * warps * 512)
+    return y
+
+
+@operator
+def head_linear(x: Tensor, weight: Tensor, *, prefetch: bool = False) -> Tensor:
+    """Each head of `x`, `[tokens, heads, columns]`, times its own matrix of `[heads, outputs, columns]`.
+
+    `prefetch` covers the weight.
+    """
+    types = activation_types(x)
+    check("x", x, types, (None, None, None), x.device, strided=True, aligned=True)
+    tokens, heads, columns = x.shape
+    check("weight", weight, types, (heads, None, columns), x.device, aligned=True)
+    divert_cpu(x)
+
+    outputs = weight.shape[1]
+    y = x.new_empty(tokens, heads, outputs)
+    if tokens <= _FEW_HEAD_TOKENS and 0 < columns <= _WIDEST_HEAD and columns % 32 == outputs % 32 == 0:
+        kernel = jit.Kernel("products/head_linear.cu", f"head_linear<{heads}, {outputs}, {columns}>")
+        jit.launch(kernel, x.device, (outputs // 32, heads), 128, jit.heads(x), weight, y, tokens, prefetch)
+    elif not x.is_meta:
+        with _float32_sums():
+            torch.bmm(x.transpose(0, 1), weight.mT, out=y.transpose(0, 1))
     return y
 
 

@@ -16,7 +16,7 @@ struct PackShape {
 // `shift` is the power of two that is taken out of every scale, so that none overflows.
 template <class Format, bool Gated>
 __global__ __launch_bounds__(128) void pack_weights(const uint8_t* weights, const void* scales, uint8_t* packed,
-                                                    PackShape shape, int shift) {
+                                                    PackShape shape, int shift, const uint8_t* zeros = nullptr) {
   constexpr int kBits = Format::kBits, kWords = kBits / 4;
   const int warp = threadIdx.x / 32, g = lane_id() / 4, t = lane_id() % 4;
   const int64_t group = blockIdx.z;
@@ -24,13 +24,21 @@ __global__ __launch_bounds__(128) void pack_weights(const uint8_t* weights, cons
   const int rows[2] = {matrix_row<Gated>(blockIdx.y * 4 + warp, g, outputs),
                        matrix_row<Gated>(blockIdx.y * 4 + warp, g + 8, outputs)};
   uint8_t* chunk = packed + ((group * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * kChunkBytes<Format>;
+  const auto first_scale = [&](int row) {
+    return row < 0 ? -1 : (group * shape.scale_rows + row / shape.block_rows) * shape.scale_columns;
+  };
+  const ChunkScales own = {scales,       zeros,         {first_scale(rows[0]), first_scale(rows[1])},
+                           first_column, shape.columns, shape.block_columns,
+                           shift};
   wait_for_inputs();
 
+  // The codes.
   uint32_t pairs[16] = {};  // two codes each, one in each half
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const int row = rows[i % 2], column = first_column + i / 2 * 8 + 2 * t;
     if (row < 0 || column >= shape.columns) continue;
+    if (kBits == 4 && Format::kRowScales && own.at<uint8_t>(scales, i % 2, i / 2 * 8) == 0) continue;  // see Nvfp4
     const uint8_t* from = weights + ((group * shape.rows + row) * shape.columns + column) * kBits / 8;
     if constexpr (kBits == 4) pairs[i] = (from[0] & 15) | from[0] >> 4 << 16;
     if constexpr (kBits == 8) pairs[i] = from[0] | from[1] << 16;
@@ -44,16 +52,9 @@ __global__ __launch_bounds__(128) void pack_weights(const uint8_t* weights, cons
         make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
   }
 
-  const int row = t / 2 ? rows[1] : rows[0], column = first_column + t % 2 * 32;
-  const bool real = row >= 0 && column < shape.columns;
-  const int64_t scale =
-      (group * shape.scale_rows + row / shape.block_rows) * shape.scale_columns + column / shape.block_columns;
-  if constexpr (kBits == 4) {
-    chunk[2048 + threadIdx.x] = real ? max(static_cast<const uint8_t*>(scales)[scale] + 126 - shift, 0) : 0;
-  } else if (kBits == 8 && g % 4 == 0 && t % 2 == 0) {
-    const float value = real ? ldexpf(static_cast<const float*>(scales)[scale], 120 - shift) : 0.0f;
-    const float head = float(bf16(value));
-    reinterpret_cast<uint32_t*>(chunk + 4096)[warp * 4 + g / 4 * 2 + t / 2] = pack_pair(head, value - head);
+  // The scales.
+  if constexpr (Format::kScaleBytes > 0) {
+    Format::store_scales(chunk + 2048 * kWords + warp * (Format::kScaleBytes / 4) + Format::scale_offset(), own);
   }
 }
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from minimoe.kernels.runtime import jit
 
 _SMS = 132  # an H100's, whatever the card, so that kernels can be compiled without one
-_FEW_ROWS = 8  # the N of one mma.sync: up to here, grouped_few.cu takes the product
+_FEW_ROWS = 8  # the N of one mma.sync: up to here, grouped_few.cu takes a dense product
+_FEW_CHOICES = 12  # and up to here the experts': one token's, with its shared ones
 _FEW_TOKEN_BYTES = 64 * 1024  # of shared memory, for that kernel's tokens
 _TOKEN_BYTES = 128  # of one token, in one chunk of 64 columns
 _STAGE_UNIT = 1040  # bytes: a KiB of FP8 weights with their scales
@@ -69,8 +70,8 @@ def choose_tiles(
         room = card.shared_bytes // blocks - _STATIC_BYTES - 8 * groups - 256 * tokens * (tiling.split - 1)
         return tiling._replace(stages=max(2, min(_MOST_STAGES, room // tiling.stage_bytes(chunk_bytes))))
 
-    if count <= _FEW_ROWS and _TOKEN_BYTES * chunks <= _FEW_TOKEN_BYTES:
-        tokens = min(max(1, int(busiest)), _FEW_TOKEN_BYTES // (_TOKEN_BYTES * chunks))
+    if count <= (_FEW_ROWS if groups == 1 else _FEW_CHOICES) and _TOKEN_BYTES * chunks <= _FEW_TOKEN_BYTES:
+        tokens = min(max(1, int(busiest)), _FEW_ROWS, _FEW_TOKEN_BYTES // (_TOKEN_BYTES * chunks))
         # Warps for each strip such that all blocks run at once, in the registers that an SM has.
         blocks = -(-4 * bands * (1 if groups == 1 else max(1, count)) // _SMS)
         depth = min(4, _LOAD_BYTES // chunk_bytes)

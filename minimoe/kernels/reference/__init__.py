@@ -6,15 +6,17 @@ They compute in float32 and round once.
 
 from minimoe.kernels.reference.attention import attention, plan_attention
 from minimoe.kernels.reference.copy import copy, fold, gather_rows, last_tokens, scatter_rows, unfold
-from minimoe.kernels.reference.linear import grouped_linear, linear, pack_weights
+from minimoe.kernels.reference.deltanet import gated_delta, plan_delta
+from minimoe.kernels.reference.linear import grouped_linear, head_linear, linear, pack_weights
 from minimoe.kernels.reference.norm import add_rms_norm, rms_norm
 from minimoe.kernels.reference.rope import rope_and_store, rope_and_store_latent
 from minimoe.kernels.reference.routing import (
     add_norm_route,
+    join_branches,
     order_rows,
     permute,
     route,
     unpermute,
     unpermute_add_rms_norm,
 )
-from minimoe.kernels.reference.sampling import adjust_logits, logprobs, mask_logits, sample
+from minimoe.kernels.reference.sampling import adjust_logits, cap_logits, logprobs, mask_logits, sample

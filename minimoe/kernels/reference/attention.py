@@ -21,6 +21,7 @@ def plan_attention(
     window: int | None = None,
     prefill: bool = True,
     latent: bool = False,
+    head_dim: int | None = None,
 ) -> AttentionPlan:
     """Record a step's rows. Plain torch needs no work lists."""
     return AttentionPlan(starts, lengths, slots, page_table, window, heads, kv_heads, tokens, latent)
@@ -34,12 +35,17 @@ def attention(
     scale: float,
     sinks: Tensor | None = None,
     value_dim: int | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """Attend from each row's queries to its cached tokens."""
-    out = q.new_zeros(*q.shape[:2], value_dim or q.shape[2])
+    out = q.new_zeros(*q.shape[:2], value_dim or q.shape[2], dtype=torch.float32)
     for start, end, keys, values in cached_rows(cache, plan, value_dim):
         out[start:end] = attend(q[start:end], keys, values, scale, plan.window, sinks)
-    return out
+    return gated(out, gate).to(q.dtype)
+
+
+def gated(out: Tensor, gate: Tensor | None) -> Tensor:
+    return out if gate is None else out * gate.float().sigmoid().view(out.shape)
 
 
 def cached_rows(

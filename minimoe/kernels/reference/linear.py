@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from minimoe.kernels.types import PackedWeights, SwiGLU
+from minimoe.kernels.types import Format, PackedWeights, SwiGLU
 
+FIXED_BLOCKS: dict[Format, tuple[int, int]] = {"mxfp4": (1, 32), "nvfp4": (1, 16)}
+_INT4_ZERO = 8
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # a 4-bit float's magnitude; bit 3 is its sign
 _BYTE_VALUES = torch.tensor(
     [[_E2M1[code & 7] * (-1) ** (code >> 3) for code in (byte & 15, byte >> 4)] for byte in range(256)],
@@ -25,29 +26,52 @@ def pack_weights(
     activation: SwiGLU | None = None,
     block: tuple[int, int] = (128, 128),
     fp8_activations: bool = False,
+    zeros: Tensor | None = None,
+    row_scales: Tensor | None = None,
 ) -> PackedWeights:
-    """Wrap a stack of matrices as they are. Their type gives the format."""
+    """Wrap a stack of matrices as they are."""
+    kind = format_of(weight, scales, zeros)
     groups, rows, columns = weight.shape
-    kind: Literal["plain", "mxfp4", "fp8"] = "plain" if scales is None else "fp8"
-    if weight.dtype == torch.uint8:
-        kind, columns, block = "mxfp4", 2 * columns, (1, 32)
-    shape = (groups, rows, columns)
-    return PackedWeights(kind, shape, activation, weight, scales, bias, block, 1.0, fp8_activations)
+    shape = (groups, rows, 2 * columns if weight.dtype == torch.uint8 else columns)
+    block = FIXED_BLOCKS.get(kind, block)
+    return PackedWeights(
+        kind, shape, activation, weight, scales, bias, block, 1.0, fp8_activations, zeros, row_scales
+    )
+
+
+def format_of(weight: Tensor, scales: Tensor | None, zeros: Tensor | None) -> Format:
+    """The types of the codes and of their scales tell the formats apart."""
+    if weight.dtype == torch.float8_e4m3fn:
+        return "fp8_rows" if scales is None else "fp8"
+    if weight.dtype != torch.uint8:
+        return "plain"
+    if scales is not None and scales.dtype == torch.float32:
+        return "int4" if zeros is None else "int4_zeros"
+    return "nvfp4" if scales is not None and scales.dtype == torch.float8_e4m3fn else "mxfp4"
 
 
 def dequantize(weights: PackedWeights, group: int) -> Tensor:
-    """One group's matrix in float32: each code's value, times the scale of its block."""
+    """One group's matrix in float32: each code's value, times the scales of its block and of its row."""
     codes = weights.data[group]
-    if weights.scales is None:
-        return codes.float()
-    scales = weights.scales[group].float()
-    if weights.format == "mxfp4":
+    _, rows, columns = weights.shape
+
+    def spread(by_block: Tensor) -> Tensor:
+        height, width = weights.block
+        return by_block.float().repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
+
+    if weights.format in ("mxfp4", "nvfp4"):
         values = torch.embedding(_BYTE_VALUES.to(codes.device), codes.int()).flatten(1)
-        scales = torch.exp2(scales - 127)
+    elif weights.format in ("int4", "int4_zeros"):
+        values = torch.stack([codes & 15, codes >> 4], 2).flatten(1).float()
+        values -= _INT4_ZERO if weights.zeros is None else spread(weights.zeros[group])
     else:
         values = codes.float()
-    scales = scales.repeat_interleave(weights.block[0], 0).repeat_interleave(weights.block[1], 1)
-    return values.mul_(scales[: values.shape[0], : values.shape[1]])
+    if weights.scales is not None:
+        scales = weights.scales[group].float()
+        values *= spread(torch.exp2(scales - 127) if weights.format == "mxfp4" else scales)
+    if weights.row_scales is not None:
+        values *= weights.row_scales[group, :, None]
+    return values
 
 
 def activate(y: Tensor, swiglu: SwiGLU | None) -> Tensor:
@@ -57,7 +81,7 @@ def activate(y: Tensor, swiglu: SwiGLU | None) -> Tensor:
     if swiglu.limit < math.inf:
         gate = gate.clamp(max=swiglu.limit)
         up = up.clamp(-swiglu.limit, swiglu.limit)
-    return gate * torch.sigmoid(swiglu.alpha * gate) * (up + swiglu.shift)
+    return gate * torch.sigmoid(gate * (swiglu.alpha + swiglu.cubic * gate * gate)) * (up + swiglu.shift)
 
 
 def round_to_fp8(x: Tensor) -> Tensor:
@@ -97,3 +121,7 @@ def linear(
         return grouped_linear(x.to(out_dtype or x.dtype), weight)
     y = x.float() @ weight.float().T
     return (y if bias is None else y + bias).to(out_dtype or x.dtype)
+
+
+def head_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.einsum("thk,hnk->thn", x.float(), weight.float()).to(x.dtype).contiguous()

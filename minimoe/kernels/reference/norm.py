@@ -10,11 +10,16 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, scale: float = 1.0
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    scale: float = 1.0,
+    pre_norm: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the norm of the rounded `residual + scale * x`, and that sum. None counts as zero."""
-    if residual is None:
-        total = (x.float() * scale).to(x.dtype)
-    else:
-        total = residual.float().add(x, alpha=scale).to(residual.dtype)
+    dtype = x.dtype if residual is None else residual.dtype
+    term = x.float() if pre_norm is None else rms_norm(x.float(), pre_norm, eps)
+    total = (term * scale if residual is None else residual.float().add(term, alpha=scale)).to(dtype)
     return rms_norm(total, weight, eps), total

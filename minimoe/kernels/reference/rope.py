@@ -7,11 +7,13 @@ from minimoe.kernels.reference.norm import rms_norm
 from minimoe.kernels.types import PAGE_SIZE
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Rotate value i with value i + D/2 of each head. `angles` holds the cosines, then the sines."""
+def _rotate(x: Tensor, angles: Tensor, span: int | None = None) -> Tensor:
+    """Rotate value i with value i + span / 2 of each head. `angles` holds the cosines, then the sines."""
     cos, sin = angles.unsqueeze(1).chunk(2, -1)
-    low, high = x.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    out = x.clone()
+    low, high = (half[..., : cos.shape[2]] for half in out[..., :span].chunk(2, -1))
+    low[...], high[...] = low * cos - high * sin, high * cos + low * sin
+    return out
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -37,18 +39,25 @@ def rope_and_store(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     clip: float | None = None,
+    rotary_dim: int | None = None,
+    norm_values: bool = False,
+    keys_are_values: bool = False,
 ) -> Tensor:
     """Normalise, clip and rotate; store keys and values; return the queries [tokens, heads, D]."""
     _, _, kv_heads, _, size = cache.shape
     heads = qkv.float().unflatten(1, (-1, size))
+    if keys_are_values:
+        heads = torch.cat([heads, heads[:, -kv_heads:]], 1)
     counts = [heads.shape[1] - 2 * kv_heads, kv_heads]
     qk, v = heads.split_with_sizes([sum(counts), kv_heads], 1)
     if q_norm is not None and k_norm is not None:
         q, k = qk.split_with_sizes(counts, 1)
         qk = torch.cat([_norm(q, q_norm, eps), _norm(k, k_norm, eps)], 1)
+    if norm_values:
+        v = torch.rms_norm(v, [size], None, eps)
     if clip is not None:
         qk, v = qk.clamp(-clip, clip), v.clamp(-clip, clip)
-    q, k = _rotate(qk, cos_sin.index_select(0, positions)).split_with_sizes(counts, 1)
+    q, k = _rotate(qk, cos_sin.index_select(0, positions), rotary_dim).split_with_sizes(counts, 1)
     _store(cache.movedim(3, 1), locations, torch.stack([k, v], 1))
     return q.to(qkv.dtype).contiguous()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from minimoe.kernels.reference.copy import gather_rows
-from minimoe.kernels.reference.norm import add_rms_norm
+from minimoe.kernels.reference.norm import add_rms_norm, rms_norm
 from minimoe.kernels.types import Gating, Router, RowOrder
 
 
@@ -22,8 +22,9 @@ def _best(keys: Tensor, k: int) -> Tensor:
 
 def route(logits: Tensor, gating: Gating, *, live: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return each token's weights and experts, best first, with ties going to the lower expert."""
-    tokens, count = logits.shape
-    logits = logits.float()
+    tokens = len(logits)
+    count = logits.shape[1] - gating.gated_shared
+    logits, shared_gate = logits.float().tensor_split([count], 1)
     scores = logits.softmax(-1) if gating.scoring == "softmax" else logits.sigmoid()
     if gating.bias is not None:
         keys = _ranks(scores + gating.bias)
@@ -40,10 +41,13 @@ def route(logits: Tensor, gating: Gating, *, live: Tensor | None = None) -> tupl
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     if gating.scale != 1:
         weights = weights * gating.scale
+    if gating.expert_scales is not None:
+        weights = weights * gating.expert_scales[experts]
     if gating.shared:
         shared = torch.arange(count, count + gating.shared, device=logits.device).expand(tokens, -1)
         experts = torch.cat([experts, shared], 1)
-        weights = torch.cat([weights, weights.new_ones(shared.shape)], 1)
+        weight = shared_gate.sigmoid() if gating.gated_shared else weights.new_ones(1)
+        weights = torch.cat([weights, weight.expand(shared.shape)], 1)
     if live is not None and (end := max(0, int(live))) < tokens:
         weights[end:], experts[end:] = 0, -1
     return weights, experts.int()
@@ -93,6 +97,25 @@ def unpermute_add_rms_norm(
     return add_rms_norm(_weighted_sum(rows, index, weights), residual, weight, eps, scale=scale)
 
 
+def join_branches(
+    rows: Tensor,
+    index: Tensor | None,
+    weights: Tensor | None,
+    dense: Tensor,
+    residual: Tensor,
+    norms: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Norm the experts' sum, the dense branch, and their sum. Add that to the residual, and scale it."""
+    experts = rows.float() if index is None or weights is None else _weighted_sum(rows, index, weights)
+    both = rms_norm(experts, norms[0], eps) + rms_norm(dense.float(), norms[1], eps)
+    total = (scale * (residual + rms_norm(both, norms[2], eps))).to(residual.dtype)
+    return rms_norm(total, weight, eps), total
+
+
 def add_norm_route(
     x: Tensor,
     residual: Tensor | None,
@@ -105,7 +128,8 @@ def add_norm_route(
 ) -> tuple[Tensor, Tensor, Tensor, RowOrder]:
     """`add_rms_norm`, float32 router logits of the rounded result, `route` and `order_rows`."""
     y, residual = add_rms_norm(x, residual, weight, eps, scale=scale)
-    logits = torch.nn.functional.linear(y.float(), router.weight.float())
+    seen = y if router.norm is None else rms_norm(residual, router.norm, eps)
+    logits = seen.float() @ router.weight.float().T
     if router.bias is not None:
         logits += router.bias
     weights, experts = route(logits, router.gating, live=live)

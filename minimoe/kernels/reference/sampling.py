@@ -52,8 +52,11 @@ def sample(
     min_p: Tensor,
     seeds: Tensor,
     positions: Tensor,
+    *,
+    flag_nan: bool = False,
 ) -> Tensor:
     """Draw a token for each row by the Gumbel-max trick, or take the best if the temperature is zero."""
+    flagged = logits.isnan().any(1) & flag_nan
     logits = _clean(logits)
     tokens = logits.argmax(-1)
     for row in (temperature >= 1e-5).nonzero()[:, 0].tolist():
@@ -62,7 +65,11 @@ def sample(
         if len(kept):
             noise = _gumbel(int(seeds[row]), int(positions[row]), kept)
             tokens[row] = kept[(logits[row, kept].double() / heat + noise).argmax()]
-    return tokens.int()
+    return tokens.masked_fill(flagged, -1).int()
+
+
+def cap_logits(logits: Tensor, cap: float) -> None:
+    logits.div_(cap).tanh_().mul_(cap)
 
 
 def adjust_logits(logits: Tensor, rows: Tensor, tokens: Tensor, penalty: Tensor, offset: Tensor) -> None:

@@ -49,6 +49,7 @@ __global__ __launch_bounds__(128, 2) void spread_rows(Rows<const Word> x, const 
   if (threadIdx.x == 0) barriers.init(128, 128);
   __syncthreads();
 
+  // Read the rows.
   for (int token = warp_id(); token < count; token += 4) {
     const Word* from = x[first_token + token] + first;
     if constexpr (kBulk) {
@@ -62,6 +63,7 @@ __global__ __launch_bounds__(128, 2) void spread_rows(Rows<const Word> x, const 
   wait_for_inputs();
   start_next_kernel();
 
+  // Write each to its choices' places.
   for (int choice = threadIdx.x / kTeam; choice < count * k; choice += 128 / kTeam) {
     const int row = rows[first_token * k + choice];
     const Word* from = staged + choice / k * Words;

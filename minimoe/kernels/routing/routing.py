@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from minimoe.kernels.layout.copy import WORDS
-from minimoe.kernels.norms.norm import add_rms_norm, check_norm
+from minimoe.kernels.norms.norm import add_rms_norm, check_gain, check_norm, rms_norm
 from minimoe.kernels.products.linear import linear
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.runtime.checks import FLOATS, activation_types, check, require, vector_bytes
@@ -28,7 +28,7 @@ def route(logits: Tensor, gating: Gating, *, live: Tensor | None = None) -> tupl
     expert, and NaN ranks last. `live` is an int32 `[1]`: tokens from it on get expert -1 at weight 0.
     """
     check("logits", logits, FLOATS, (None, None), logits.device, strided=True)
-    _check_gating(gating, logits.shape[1], live, logits.device)
+    _check_gating(gating, logits.shape[1] - gating.gated_shared, live, logits.device)
     divert_cpu(logits)
     return _route(logits, None, gating, live)
 
@@ -101,7 +101,8 @@ def add_norm_route(
     check("router.weight", router.weight, types, (None, x.shape[1]), device, aligned=True)
     (tokens, width), count = x.shape, len(router.weight)
     check("router.bias", router.bias, types, (count,), device)
-    _check_gating(gating, count, live, device)
+    check_gain("router.norm", router.norm, weight)
+    _check_gating(gating, router.experts, live, device)
     _check_held("router.held", len(held) if held.step == 1 else 0)
     divert_cpu(x)
 
@@ -111,9 +112,10 @@ def add_norm_route(
         and tokens * choices <= _ORDER_CHUNK
         and tokens * grid[1] <= _FUSED_BLOCKS
     )
-    if not few or width > 4096 or vector_bytes(x, residual, weight) < 16:
+    if not few or width > 4096 or vector_bytes(x, residual, weight, router.norm) < 16:
         y, total = add_rms_norm(x, residual, weight, eps, scale=scale)
-        logits = linear(y, router.weight, out_dtype=torch.float32, prefetch=True)
+        seen = y if router.norm is None else rms_norm(total, router.norm, eps)
+        logits = linear(seen, router.weight, out_dtype=torch.float32, prefetch=True)
         weights, experts = _route(logits, router.bias, gating, live)
         return y, total, weights, order_rows(experts, len(held), first=held.start)
 
@@ -121,7 +123,8 @@ def add_norm_route(
     logits = x.new_empty(tokens, count, dtype=torch.float32)
     weights, experts = _empty_choices(x, gating)
     order, pointers = _empty_order(experts, len(held))
-    name = f"add_norm_route<{jit.ctype(weight.dtype)}, {width}, {_gate(gating, count)}, {len(held)}>"
+    shape = f"{width}, {_gate(gating, count)}, {len(held)}, {int(router.norm is not None)}"
+    name = f"add_norm_route<{jit.ctype(weight.dtype)}, {shape}>"
     kernel = jit.Kernel("routing/add_norm_route.cu", name)
     jit.launch(
         kernel,
@@ -130,7 +133,7 @@ def add_norm_route(
         256,
         *(jit.rows(x), jit.rows(residual), weight, jit.rows(y), jit.rows(total), float(scale), float(eps)),
         *(router.weight, router.bias, _options(gating, live), logits, weights, experts),
-        *(held.start, pointers, router._arrivals, prefetch),
+        *(held.start, pointers, router._arrivals, prefetch, router.norm),
     )
     return y, total, weights, order
 
@@ -145,13 +148,22 @@ def _route(logits: Tensor, bias: Tensor | None, gating: Gating, live: Tensor | N
     return weights, experts
 
 
-def _gate(g: Gating, experts: int) -> str:
-    numbers = (experts, g.k, g.shared, int(g.scoring == "sigmoid"), g.groups, g.top_groups, g.group_top)
-    return f"Gating<{', '.join(map(str, numbers))}>"
+def _gate(g: Gating, logits: int) -> str:
+    rule = (
+        logits - g.gated_shared,
+        g.k,
+        g.shared,
+        g.scoring == "sigmoid",
+        g.groups,
+        g.top_groups,
+        g.group_top,
+    )
+    return f"Gating<{', '.join(str(int(number)) for number in (*rule, g.gated_shared))}>"
 
 
 def _options(gating: Gating, live: Tensor | None) -> bytes:
-    return struct.pack("QQfi", jit.pointer(gating.bias), jit.pointer(live), gating.scale, gating.renormalize)
+    bias, count, scales = map(jit.pointer, (gating.bias, live, gating.expert_scales))
+    return struct.pack("QQfiQ", bias, count, gating.scale, gating.renormalize, scales)
 
 
 def _empty_choices(x: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:
@@ -189,4 +201,5 @@ def _check_gating(g: Gating, experts: int, live: Tensor | None, device: torch.de
     require(0 < g.k <= most, f"gating.k must be 1 to {most}, not {g.k}")
     require(0 <= g.shared <= _MAX_SHARED, f"gating.shared must be 0 to {_MAX_SHARED}, not {g.shared}")
     check("gating.bias", g.bias, torch.float32, (experts,), device)
+    check("gating.expert_scales", g.expert_scales, torch.float32, (experts,), device)
     check("live", live, torch.int32, (1,), device)

@@ -86,6 +86,11 @@ def rows(tensor: Tensor | None) -> bytes:
     return bytes(16) if tensor is None else struct.pack("Qq", tensor.data_ptr(), tensor.stride(0))
 
 
+def heads(tensor: Tensor) -> bytes:
+    """A `HeadsView` argument: a pointer, and the strides of tokens and of heads."""
+    return struct.pack("Qqq", tensor.data_ptr(), *tensor.stride()[:2])
+
+
 def launch(
     kernel: Kernel,
     device: torch.device,

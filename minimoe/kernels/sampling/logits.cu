@@ -1,11 +1,26 @@
-// Changes to logits before sampling: penalties and biases from a sparse list, and grammar masks.
+// Changes to logits before sampling: a soft cap, penalties and biases from a sparse list, and grammar masks.
 //
-// One thread takes one entry of the list, or one token of a masked row. Latency bounds both.
+// One thread takes one entry of the list, or a few tokens of a row. Latency bounds them.
 #pragma once
 
 #include "../include/common.cuh"
 
 namespace minimoe {
+
+template <int Threads, int Each>
+__global__ void cap_logits(Rows<float> logits, int vocab, float cap) {
+  const int first = blockIdx.y * Threads * Each + threadIdx.x;
+  float* own = logits[blockIdx.x] + first;
+  wait_for_inputs();
+  start_next_kernel();
+  float values[Each];
+#pragma unroll
+  for (int i = 0; i < Each; ++i) values[i] = first + i * Threads < vocab ? own[i * Threads] : 0.0f;
+#pragma unroll
+  for (int i = 0; i < Each; ++i) {
+    if (first + i * Threads < vocab) own[i * Threads] = cap * tanhf(values[i] / cap);
+  }
+}
 
 template <int Threads>
 __global__ void adjust_logits(Rows<float> logits, const int* rows, const int* tokens, const float* penalty,

@@ -22,6 +22,8 @@ using Entry = unsigned long long;
 __device__ inline Entry entry_of(float score, int token) { return Entry(rank_key(score)) << 32 | ~uint32_t(token); }
 __device__ inline int token_of(Entry entry) { return ~uint32_t(entry); }
 
+constexpr Entry kFlagged = ~Entry(0) << 32;  // beats any score, as token -1
+
 struct alignas(16) Summary {
   float largest, mass;  // the mass is relative to the largest
   Entry winner;
@@ -70,24 +72,28 @@ struct Contest {
 };
 
 // A lane's share of a segment: tokens lane, lane + 32, ... NaN, and whatever is past the end, reads as -inf.
-__device__ inline void read_segment(const float* logits, int segment, int vocab, float (&values)[kSegment / 32]) {
+// Returns whether it held a NaN.
+__device__ inline bool read_segment(const float* logits, int segment, int vocab, float (&values)[kSegment / 32]) {
+  bool has_nan = false;
 #pragma unroll
   for (int i = 0; i < kSegment / 32; ++i) {
     const int token = segment * kSegment + i * 32 + lane_id();
-    values[i] = fmaxf(token < vocab ? logits[token] : -kInfinity, -kInfinity);
+    const float logit = token < vocab ? logits[token] : -kInfinity;
+    values[i] = fmaxf(logit, -kInfinity), has_nan |= logit != logit;
   }
+  return has_nan;
 }
 
 // The grid is (rows, ceil(segments / Warps)).
 template <int Warps>
 __global__ __launch_bounds__(Warps * 32) void summarize(Rows<const float> logits, int vocab, Draws draws,
-                                                        Summary* summaries) {
+                                                        Summary* summaries, bool flag_nan = false) {
   const int row = blockIdx.x, segment = blockIdx.y * Warps + warp_id(), segments = ceil_div(vocab, kSegment);
   wait_for_inputs();
   start_next_kernel();
   if (segment >= segments) return;
   float values[kSegment / 32], largest = -kInfinity, mass = 0, best = -kInfinity;
-  read_segment(logits[row], segment, vocab, values);
+  const bool has_nan = read_segment(logits[row], segment, vocab, values);
   const Contest contest(draws, row);
   int winner = segment * kSegment + lane_id();
 #pragma unroll
@@ -103,7 +109,8 @@ __global__ __launch_bounds__(Warps * 32) void summarize(Rows<const float> logits
   const uint32_t key = __reduce_max_sync(kAllLanes, rank_key(best));
   winner = __reduce_min_sync(kAllLanes, rank_key(best) == key ? winner : vocab);
   mass = warp_sum(mass);
-  if (lane_id() == 0) summaries[int64_t(row) * segments + segment] = {largest, mass, entry_of(key_value(key), winner)};
+  const Entry entry = flag_nan && __any_sync(kAllLanes, has_nan) ? kFlagged : entry_of(key_value(key), winner);
+  if (lane_id() == 0) summaries[int64_t(row) * segments + segment] = {largest, mass, entry};
 }
 
 // What a block can ask of its row. Floors are rank keys. Every thread calls, and gets the answer.
@@ -240,7 +247,8 @@ __global__ __launch_bounds__(Threads) void choose_tokens(Rows<const float> logit
   const float top_p = draws.top_p[row], min_p = draws.min_p[row];
   winner = search.best(winner);
 
-  if (contest.noisy && (top_k > 0 || top_p < 1 || min_p > 0)) {
+  // The filters give a floor. Hold the contest again above each winner that they drop.
+  if (contest.noisy && winner != kFlagged && (top_k > 0 || top_p < 1 || min_p > 0)) {
     const float largest = search.largest();
     uint32_t floor = top_k > 0 ? search.kth_largest(top_k) : 0;
     const float budget = top_p < 1 ? top_p * search.mass_from(floor, contest, largest) : 0;
@@ -274,6 +282,7 @@ __global__ __launch_bounds__(Threads, 1) void find_logprobs(Rows<const float> lo
   above = search.sum(above);
   if (threadIdx.x == 0) chosen[row] = own - largest - log_mass, ranks[row] = above + 1;
 
+  // The best n, one after another.
   const uint32_t floor = n > 0 ? search.floor_for(n) : 0;
   Entry last = ~Entry(0);
   for (int place = 0; place < n; ++place) {

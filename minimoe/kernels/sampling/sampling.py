@@ -1,5 +1,6 @@
 """From float32 logits to tokens and logprobs, with no sort and no host sync."""
 
+import math
 import struct
 
 import torch
@@ -22,13 +23,15 @@ def sample(
     min_p: Tensor,
     seeds: Tensor,
     positions: Tensor,
+    *,
+    flag_nan: bool = False,
 ) -> Tensor:
     """Draw one int32 token for each row of `logits`. The other arguments hold one value a row.
 
     A temperature under 1e-5 is greedy. `top_k` (int32; 0 is off) keeps ties with the k-th logit. `top_p`
     then keeps a token if the larger logits hold less than that share of what `top_k` kept. `min_p` keeps
     tokens at least that likely beside the best. The draw depends on the row's logits, its int64 seed and
-    its int32 position, and not on the other rows. NaN counts as -inf.
+    its int32 position, and not on the other rows. NaN counts as -inf, or with `flag_nan` makes the token -1.
     """
     _check_logits(logits)
     draws = {
@@ -45,7 +48,7 @@ def sample(
     divert_cpu(logits)
     pointers = struct.pack("6Q", *map(jit.pointer, draws.values()))
     tokens = top_k.new_empty(len(logits))
-    arguments = (jit.rows(logits), logits.shape[1], pointers, _summarize(logits, pointers), tokens)
+    arguments = (jit.rows(logits), logits.shape[1], pointers, _summarize(logits, pointers, flag_nan), tokens)
     kernel = jit.Kernel("sampling/sampling.cu", "choose_tokens<>")
     jit.launch(kernel, logits.device, len(logits), _ROW_THREADS, *arguments)
     return tokens
@@ -66,6 +69,17 @@ def logprobs(logits: Tensor, tokens: Tensor, n: int) -> tuple[Tensor, Tensor, Te
     kernel = jit.Kernel("sampling/sampling.cu", "find_logprobs<>")
     jit.launch(kernel, logits.device, rows, _ROW_THREADS, *inputs, *outputs)
     return chosen, ranks, top_logprobs, top_tokens
+
+
+@operator
+def cap_logits(logits: Tensor, cap: float) -> None:
+    """In place: `x = cap * tanh(x / cap)`."""
+    _check_logits(logits)
+    require(0 < cap < math.inf, f"cap must be positive, not {cap}")
+    divert_cpu(logits)
+    rows, vocab = logits.shape
+    kernel = jit.Kernel("sampling/logits.cu", "cap_logits<256, 4>")
+    jit.launch(kernel, logits.device, (rows, -(-vocab // 1024)), 256, jit.rows(logits), vocab, float(cap))
 
 
 @operator
@@ -100,11 +114,11 @@ def _check_logits(logits: Tensor) -> None:
     require(logits.shape[1] > 0, "logits must score at least one token")
 
 
-def _summarize(logits: Tensor, draws: bytes) -> Tensor:
+def _summarize(logits: Tensor, draws: bytes, flag_nan: bool = False) -> Tensor:
     rows, vocab = logits.shape
     segments = -(-vocab // _SEGMENT)
     summaries = logits.new_empty(rows, segments, 4)
-    arguments = (jit.rows(logits), vocab, draws, summaries)
+    arguments = (jit.rows(logits), vocab, draws, summaries, flag_nan)
     kernel = jit.Kernel("sampling/sampling.cu", "summarize<8>")
     jit.launch(kernel, logits.device, (rows, -(-segments // 8)), 256, *arguments)
     return summaries

@@ -1,0 +1,135 @@
+"""Which of attention's kernels take a shape of heads on a card, and with which tiles."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from minimoe.kernels.runtime import jit
+from minimoe.kernels.types import PAGE_SIZE, AttentionPlan
+
+_DECODE_STAGES = 3  # of each warp's ring in decode.cu
+_STAGES = 4  # of a block's ring
+_MLA_KEY, _MLA_VALUE = 576, 512
+_WIDE_STATIC = 18 * 1024  # bytes of wide.cu's shared memory besides its ring, in prefill
+_PARKED_KEYS = 64  # in a stage of prefill.cu, with heads of 256
+
+
+class Launch(NamedTuple):
+    kernel: jit.Kernel
+    grid: tuple[int, ...]
+    threads: int
+    shared: int
+
+
+class Launches(NamedTuple):
+    heads: int
+    kv_heads: int
+    dim: int
+    latent: bool
+    window: int | None
+    card: jit.Target
+
+    @property
+    def gqa(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def wide(self) -> bool:
+        """Whether a head's sums are too many for one warp while it decodes."""
+        return self.latent or self.dim > 128
+
+    @property
+    def decode_slices(self) -> int:
+        """The blocks that share a decode item: a product has rows for 16 heads, of one KV head."""
+        return self.kv_heads * -(-self.gqa // 16)
+
+    @property
+    def tile_queries(self) -> int:
+        """The queries in an item of prefill."""
+        if self._prefills_wide:
+            return 16 * self._teams // self._slice_heads(self._teams)
+        return self._consumers * 64 // self.gqa
+
+    def of(self, plan: AttentionPlan) -> Iterator[tuple[Tensor, Launch]]:
+        """Each of the plan's work lists, with its launch."""
+        if (work := plan.decode_work) is not None:
+            items = len(work)
+            if plan.prefill_work is not None:  # most items are empty: let blocks take several
+                items = min(items, -(-4 * self.card.sms // self.decode_slices))
+            yield work, self._wide(items, teams=1) if self.wide else self._decode(items)
+        if (work := plan.merge_work) is not None:
+            yield work, self._merge(len(work))
+        if (work := plan.prefill_work) is not None:
+            yield (
+                work,
+                self._wide(len(work), self._teams) if self._prefills_wide else self._prefill(len(work)),
+            )
+
+    @property
+    def _prefills_wide(self) -> bool:
+        return self.latent or self.dim > (256 if self.card.hopper else 128)
+
+    @property
+    def _teams(self) -> int:
+        return 4 if self.card.hopper else 2
+
+    @property
+    def _consumers(self) -> int:
+        return 3 if self.card.hopper and not self.wide else 2
+
+    def _slice_heads(self, teams: int) -> int:
+        """`kOwnHeads` in wide.cu."""
+        return self.gqa if self.gqa <= 16 * teams else 16
+
+    def _decode(self, items: int) -> Launch:
+        stage = 4 * 2 * PAGE_SIZE * self.dim * 2  # a page of keys and one of values, for each warp
+        stages = min(_DECODE_STAGES, (self.card.shared_bytes - 1024) // stage)
+        name = f"decode_attention<{self.heads}, {self.kv_heads}, {self.dim}, {stages}>"
+        return Launch(
+            jit.Kernel("attention/decode.cu", name), (items, self.decode_slices), 128, stages * stage + 1024
+        )
+
+    def _merge(self, items: int) -> Launch:
+        dim = _MLA_VALUE if self.latent else self.dim
+        teams = 8 if items <= 4 else 1
+        kernel = jit.Kernel("attention/merge.cu", f"merge_attention<{self.heads}, {dim}, {teams}>")
+        return Launch(kernel, (items, -(-self.heads * dim * teams // 1024)), 256, 0)
+
+    def _wide(self, items: int, teams: int) -> Launch:
+        page = PAGE_SIZE * (_MLA_KEY if self.latent else 2 * self.dim) * 2
+        room = self.card.shared_bytes - _WIDE_STATIC
+        pages = 2 if teams > 1 and room >= 4 * page else 1  # in a stage, of which there must be two
+        stages = min(_STAGES, room // (pages * page))
+        name = f"wide_attention<{self.heads}, {self.kv_heads}, {self.dim}, {teams}, {pages}, {stages}>"
+        if self.latent:
+            name = f"latent_attention<{self.heads}, {teams}, {stages}>"
+        slices = self.kv_heads * -(-self.gqa // self._slice_heads(teams))
+        threads = 128 if teams == 1 else 256
+        return Launch(
+            jit.Kernel("attention/wide.cu", name), (items, slices), threads, stages * pages * page + 1024
+        )
+
+    def _prefill(self, items: int) -> Launch:
+        consumers = self._consumers
+        if self.wide:  # the queries are parked in shared memory, and keys and values take a stage each
+            keys = _PARKED_KEYS
+            parked = consumers * 64 * self.dim * 2
+            stage = keys * self.dim * 2
+            stages = (self.card.shared_bytes - 2048 - parked) // stage
+        else:
+            keys = (8192 if self.card.hopper else 4096) // self.dim
+            if keys == 128 and self.window:  # two tiles of 96 hold a window of 128 and its queries
+                keys = 96
+            parked = 0
+            stage = 2 * keys * self.dim * 2
+            stages = min(_STAGES, (self.card.shared_bytes - 2048) // stage)
+        name = f"prefill_attention<{self.heads}, {self.kv_heads}, {self.dim}, {consumers}, {keys}, {stages}>"
+        grid = (min(items * self.kv_heads, self.card.sms),)
+        return Launch(
+            jit.Kernel("attention/prefill.cu", name),
+            grid,
+            128 * consumers + 128,
+            parked + stages * stage + 1024,
+        )
