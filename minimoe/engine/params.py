@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 _FLOAT32_MAX = 3e38
 
@@ -29,11 +29,11 @@ class StructuredOutputsParams:
             raise ValueError(f"choice must be a non-empty list of strings, not {self.choice!r}")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class SamplingParams:
     """How to choose tokens and when to stop. A bad value raises `ValueError`.
 
-    `stop` and `stop_token_ids` are stored as tuples, which are empty if none was given.
+    Lists are stored as tuples. An edit is checked by `clone`, and a running request's are never edited.
     """
 
     n: int = 1  # choices for each prompt
@@ -56,6 +56,12 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
+    include_stop_str_in_output: bool = False
+    allowed_token_ids: Sequence[int] | None = None  # no other token is chosen
+    bad_words: Sequence[str] | None = ()
+    bad_words_token_ids: Sequence[Sequence[int]] = ()  # runs of tokens that the answer may not complete
+    truncate_prompt_tokens: int | None = None  # keep this many of the prompt's last tokens; -1: what fits
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
 
     def __post_init__(self) -> None:
         check_integer("n", self.n, 1)
@@ -74,27 +80,39 @@ class SamplingParams:
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("repetition_penalty", self.repetition_penalty, 0, above=True)
-        for name in ("ignore_eos", "detokenize", "skip_special_tokens"):
+        for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise ValueError("structured_outputs must be a StructuredOutputsParams")
-        if self.stop != () or self.stop_token_ids != ():
-            self._freeze_stops()
+        if self.truncate_prompt_tokens not in (None, -1):
+            check_integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
+        if self.cache_salt is not None and not (isinstance(self.cache_salt, str) and self.cache_salt):
+            raise ValueError(f"cache_salt must be a non-empty string, not {self.cache_salt!r}")
+        self._copy_lists()
         if self.logit_bias is not None:
             self._copy_logit_bias(self.logit_bias)
 
-    def _freeze_stops(self) -> None:
-        stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
-        if not _all_of(stop, str) or not all(stop):
-            raise ValueError(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
-        if stop and not self.detokenize:
+    def clone(self) -> Self:
+        """A checked copy, which later edits do not reach."""
+        return type(self)(**vars(self))
+
+    def __hash__(self) -> int:
+        """Of the numbers alone, since maps and schemas have no hash."""
+        return hash(tuple(value for value in vars(self).values() if isinstance(value, Real)))
+
+    def _copy_lists(self) -> None:
+        self.stop = _strings("stop", (self.stop,) if isinstance(self.stop, str) else self.stop)
+        if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
-        ids = () if self.stop_token_ids is None else self.stop_token_ids
-        if not _all_of(ids, Integral):
-            raise ValueError(f"stop_token_ids must be a list of integers, not {ids!r}")
-        object.__setattr__(self, "stop", tuple(stop))
-        object.__setattr__(self, "stop_token_ids", tuple(map(int, ids)))
+        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
+        self.bad_words = _strings("bad_words", self.bad_words)
+        runs = self.bad_words_token_ids
+        self.bad_words_token_ids = tuple(_token_ids("bad_words_token_ids", run) for run in runs if run)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise ValueError("allowed_token_ids is empty, so no token could be chosen")
 
     def _copy_logit_bias(self, biases: Mapping[int, float]) -> None:
         if not isinstance(biases, Mapping):
@@ -102,7 +120,7 @@ class SamplingParams:
         for token, bias in biases.items():
             check_integer("a token id in logit_bias", token, 0)
             check_number(f"logit_bias[{token}]", bias, -100, 100)
-        object.__setattr__(self, "logit_bias", {int(token): float(bias) for token, bias in biases.items()})
+        self.logit_bias = {int(token): float(bias) for token, bias in biases.items()}
 
 
 def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> None:
@@ -120,5 +138,18 @@ def check_number(name: str, value: Any, low: float, high: float = _FLOAT32_MAX, 
         raise ValueError(f"{name} must be a finite number {bounds}, not {value!r}")
 
 
+def _strings(name: str, values: Any) -> tuple[str, ...]:
+    if values is not None and not (_all_of(values, str) and all(values)):
+        raise ValueError(f"{name} must be a list of non-empty strings, not {values!r:.200}")
+    return tuple(values or ())
+
+
+def _token_ids(name: str, values: Any) -> tuple[int, ...]:
+    if values is not None and not _all_of(values, Integral):
+        raise ValueError(f"{name} must be a list of integers, not {values!r:.200}")
+    return tuple(map(int, values or ()))
+
+
 def _all_of(values: Any, kind: type) -> bool:
-    return isinstance(values, list | tuple | set | frozenset) and all(isinstance(v, kind) for v in values)
+    listed = isinstance(values, list | tuple | set | frozenset | range)
+    return listed and all(issubclass(found, kind) for found in set(map(type, values)))

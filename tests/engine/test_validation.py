@@ -35,6 +35,10 @@ LIMITS = Limits(vocab_size=100, max_model_len=20, max_logprobs=5)
         ("logit_bias", {7: 101}),
         ("logprobs", True),
         ("structured_outputs", {"regex": "a"}),
+        ("allowed_token_ids", []),
+        ("bad_words", "word"),
+        ("truncate_prompt_tokens", 0),
+        ("cache_salt", 7),
     ],
 )
 def test_a_bad_sampling_parameter_is_named(name, value):
