@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, snapshot_download
 
 from minimoe.checkpoint.files import CheckpointError, resolve
 from minimoe.models.loader import check_config
@@ -20,13 +20,17 @@ NAME, COMMIT = "someone/model", "a" * 40
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """Serves `hub.folder` as NAME, and lists in `hub.fetched` the files that were downloaded."""
-    state = SimpleNamespace(folder=write_checkpoint(tmp_path / "repo", "olmoe"), fetched=[], gated=False)
+    state = SimpleNamespace(folder=write_checkpoint(tmp_path / "repo", "olmoe"), fetched=[], asked=[])
+    state.gated = False
     (state.folder / "tokenizer_config.json").write_text("{}")
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path, files = self.path.partition("?")[0], sorted(state.folder.iterdir())
-            if NAME not in path:
+            state.asked.append(path)
+            if "no-such-tag" in path:
+                self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            elif NAME not in path:
                 self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
             elif "/tree/" in path:
                 tree = [
@@ -108,3 +112,32 @@ def test_unknown_gated_and_gguf_names(hub):
     (hub.folder / "model.safetensors").rename(hub.folder / "model.gguf")
     with pytest.raises(CheckpointError, match="GGUF"):
         resolve(NAME)
+
+
+@pytest.mark.parametrize("lost", ["tokenizer.json", "chat_template.jinja", "generation_config.json"])
+@pytest.mark.parametrize("weights", [False, True])
+def test_a_partial_cache_is_completed_and_then_needs_no_network(hub, lost, weights):
+    for name in "tokenizer.json", "chat_template.jinja", "generation_config.json":
+        (hub.folder / name).write_text(json.dumps({"name": name}))
+    snapshot_download(NAME, ignore_patterns=[lost])
+    hub.fetched.clear()
+    assert (resolve(NAME, weights=weights) / lost).is_file()
+    assert hub.fetched == [lost]
+    hub.asked.clear()
+    resolve(NAME)
+    assert not hub.asked
+
+
+def test_a_partial_cache_that_cannot_be_completed_is_used_with_a_warning(hub, monkeypatch, caplog):
+    folder = snapshot_download(NAME, ignore_patterns=["generation_config.json"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert str(resolve(NAME)) == folder
+    assert "has no generation_config.json" in caplog.text
+
+
+def test_a_revision_is_fetched_into_the_folder_that_was_named(hub, tmp_path):
+    folder = resolve(NAME, revision="v2", cache=str(tmp_path / "elsewhere"))
+    assert folder.is_relative_to(tmp_path / "elsewhere") and not (tmp_path / "cache").exists()
+    assert hub.asked[0].endswith("/revision/v2")
+    with pytest.raises(CheckpointError, match="no such revision"):
+        resolve(NAME, revision="no-such-tag")
