@@ -1,8 +1,9 @@
-"""Reads a file of prompts: plain lines, JSON Lines or a JSON array.
+"""Reads a file of prompts: plain lines, JSON Lines, a JSON array or a table.
 
 `json` decodes every value. The walk between them is ours, since its readers give up at the first bad one.
 """
 
+import csv
 import io
 import json
 import re
@@ -10,12 +11,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_PROMPT_KEYS = ("prompt", "messages", "body")
 # Stdin has no name to tell its form by, and no library tells JSON Lines from plain lines.
-_LOOKS_LIKE_JSON = re.compile(r'\A\s*(\[\s*)?\{\s*"|\A\s*\[\s*"|^\{.*"(prompt|messages)" *:', re.MULTILINE)
+_LOOKS_LIKE_JSON = re.compile(
+    r'\A\s*(\[\s*)?\{\s*"|\A\s*\[\s*\n\s*"|^\{.*"(prompt|messages)" *:', re.MULTILINE
+)
 _BETWEEN_VALUES = re.compile(r"[\s,\]\ufeff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _decode = json.JSONDecoder().raw_decode
@@ -26,6 +32,7 @@ class Entry:
     line: int
     fields: dict[str, Any]
     error: str | None = None
+    tabular: bool = False  # every value is a cell's text
 
 
 def read_text(name: str) -> str:
@@ -42,7 +49,9 @@ def read_entries(name: str) -> list[Entry]:
     text = read_text(name)
     if "\0" in text:
         raise ValueError(f"{name} is not text: it holds a zero byte")
-    if name.lower().endswith(_JSON_SUFFIXES) or _LOOKS_LIKE_JSON.search(text):
+    if name.lower().endswith(_TABLE_SUFFIXES):
+        entries = list(_table_entries(name, text))
+    elif name.lower().endswith(_JSON_SUFFIXES) or _LOOKS_LIKE_JSON.search(text) or _is_array_of_strings(text):
         entries = list(_json_entries(text))
     else:
         lines = enumerate(text.replace("\ufeff", "").split("\n"), 1)
@@ -53,6 +62,51 @@ def read_entries(name: str) -> list[Entry]:
         if _UNDECODED.search(json.dumps(entry.fields, ensure_ascii=False)):
             entry.error = "this is not valid UTF-8: save the file as UTF-8"
     return entries
+
+
+def _is_array_of_strings(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(array := json.loads(text), list) and any(isinstance(item, str) for item in array)
+    return False
+
+
+def _table_entries(name: str, text: str) -> Iterator[Entry]:
+    """The rows under the first line that names a `prompt` column. Its separator is the table's."""
+    lines = io.StringIO(text.replace("\ufeff", "")).readlines()
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    for above, line in enumerate(lines):
+        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in "\0,;\t"}
+        fitting = [mark for mark in splits if "prompt" in map(_column_name, splits[mark])]
+        if fitting:
+            mark = fitting[0]  # one column has no separator, so its commas need no quotes
+            yield from _rows(lines[above + 1 :], mark, splits[mark], above + 1)
+            return
+    raise ValueError(f'{name} has no column headed "prompt": add that, or name a file of plain lines .txt')
+
+
+def _column_name(cell: str) -> str:
+    return cell.strip().lower().replace(" ", "_")
+
+
+def _rows(lines: list[str], separator: str, header: list[str], above: int) -> Iterator[Entry]:
+    names = [_column_name(cell) for cell in header]
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    while reader.line_num < len(lines):
+        line = above + reader.line_num + 1
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except csv.Error as error:
+            yield Entry(line, {}, f"a quote is out of place ({error}), up to line {above + reader.line_num}")
+            continue
+        filled = [(name, cell) for name, cell in zip_longest(names, cells) if cell]
+        if any(name is None for name, _ in filled):
+            yield Entry(
+                line, {}, f"this row has more cells than the header: quote text that holds {separator!r}"
+            )
+        elif len(dict(filled)) < len(filled):
+            yield Entry(line, {}, "two columns have the same heading")
+        elif filled:
+            yield Entry(line, dict(filled), tabular=True)
 
 
 def _json_entries(text: str) -> Iterator[Entry]:
@@ -91,7 +145,7 @@ def _next_item(text: str, start: int, end: int) -> int:
         if comma[0] == "\n":
             break
         with suppress(ValueError, RecursionError):
-            if _decode(text, comma.end())[0].keys() & {"prompt", "messages"}:
+            if _decode(text, comma.end())[0].keys() & set(_PROMPT_KEYS):
                 return comma.end()
     return end
 
