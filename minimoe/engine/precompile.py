@@ -6,7 +6,7 @@ from minimoe.checkpoint.files import resolve
 from minimoe.engine.device.warmup import rehearse
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.startup import load
-from minimoe.kernels.runtime import jit
+from minimoe.kernels.runtime import cache, jit
 from minimoe.models.communicator import Communicator
 from minimoe.models.loader import check_split
 
@@ -15,6 +15,7 @@ def compile_model(
     model: str, arch: str, tensor_parallel_size: int = 1, fp8_activations: bool = False
 ) -> None:
     """Compile every kernel that any rank of the model uses on `arch` with otherwise default options."""
+    arch = jit.card_arch(arch)
     size = tensor_parallel_size
     options = EngineOptions(tensor_parallel_size=size, fp8_activations=fp8_activations)
     folder = resolve(model, weights=False)
@@ -27,3 +28,4 @@ def compile_model(
             )
             rehearse(runner)
     jit.build(kernels, arch)
+    cache.require_saved()

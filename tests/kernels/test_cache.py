@@ -3,8 +3,10 @@
 import logging
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from minimoe.kernels.runtime import cache, jit, nvrtc
 
@@ -18,6 +20,12 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MINIMOE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "_unsaved", {})
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def repeatable():
+    if nvrtc.version() < (12, 9):
+        pytest.skip("this compiler gives other bytes each time")
 
 
 def forbid_compiling(monkeypatch):
@@ -52,7 +60,7 @@ def test_the_key_holds_all_that_shapes_the_code(folder, monkeypatch):
     ],
     ids=["emptied", "cut short", "one bit"],
 )
-def test_a_damaged_file_is_compiled_again(folder, monkeypatch, damage):
+def test_a_damaged_file_is_compiled_again(folder, monkeypatch, damage, repeatable):
     good = cache.cubin(KERNEL, "sm_90a")
     (file,) = folder.iterdir()
     file.write_bytes(damage(good))
@@ -61,7 +69,7 @@ def test_a_damaged_file_is_compiled_again(folder, monkeypatch, damage):
     assert cache.cubin(KERNEL, "sm_90a") == good
 
 
-def test_two_processes_fill_one_folder_at_once(folder, monkeypatch):
+def test_two_processes_fill_one_folder_at_once(repeatable, folder, monkeypatch):
     names = [f"copy<uint4, uint4, {rank}, 256, 2>" for rank in range(1, 5)]
     script = (
         "from minimoe.kernels.runtime import cache; print(flush=True); input()\n"
@@ -114,3 +122,18 @@ def test_a_kernel_that_does_not_compile_is_named(folder):
 def test_an_unsupported_architecture_is_named(arch):
     with pytest.raises(ValueError, match=arch), jit.collecting(arch):
         pass
+
+
+@pytest.mark.parametrize(("given", "card"), [("sm_100a", (10, 0)), ("sm_120f", (12, 0)), ("sm_90", (9, 0))])
+def test_a_card_looks_for_what_any_spelling_of_its_architecture_compiles(given, card, monkeypatch):
+    properties = SimpleNamespace(major=card[0], minor=card[1], multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+    assert jit.card_arch(given) == jit._card_target.__wrapped__(0, None).arch
+
+
+def test_filling_a_cache_that_cannot_be_written_is_an_error(folder):
+    folder.write_text("a file, so that even root cannot write in it")
+    cache.require_saved()
+    cache.cubin(KERNEL, "sm_90a")
+    with pytest.raises(OSError, match="could not be saved in"):
+        cache.require_saved()

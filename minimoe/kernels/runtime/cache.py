@@ -37,6 +37,12 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "minimoe"
 
 
+def require_saved() -> None:
+    """Raise if a kernel that this process compiled is not on disk."""
+    if any(stem.parent == folder() for stem in _unsaved):
+        raise OSError(f"the kernels could not be saved in {folder()}")
+
+
 def cubin(kernel: Kernel, arch: str) -> bytes:
     """The kernel's machine code, from the cache or else compiled now."""
     found = _read(kernel, arch)
@@ -89,7 +95,9 @@ def build(kernels: Iterable[Kernel], arch: str, *, progress: bool = True) -> Non
 
 def _options(arch: str) -> list[str]:
     """NVRTC's own cache is off, as a hit in it comes without ptxas's report."""
-    fixed = ["--std=c++20", "--ptxas-options=-v", "-DNDEBUG", "--frandom-seed=0", "--no-cache"]
+    fixed = ["--std=c++20", "--ptxas-options=-v", "-DNDEBUG"]
+    if nvrtc.version() >= (12, 9):  # older ones know neither flag, and have no cache
+        fixed += ["--frandom-seed=0", "--no-cache"]
     return [f"--gpu-architecture={arch}", *fixed]
 
 

@@ -60,17 +60,26 @@ def target(device: torch.device) -> Target:
 def _card_target(index: int, override: str | None) -> Target:
     card = torch.cuda.get_device_properties(index)
     own = f"sm_{card.major}{card.minor}"
-    chosen = _target_for(override or own.replace("sm_90", "sm_90a"), card.multi_processor_count)
+    chosen = _target_for(override or card_arch(own), card.multi_processor_count)
     if own == "sm_90" and not chosen.hopper:
         return chosen._replace(arch=own)  # that architecture's code and tiles, in cubins that load here
     return chosen
+
+
+def card_arch(arch: str) -> str:
+    """What a card of that architecture runs, with any suffix or none: only Hopper has code of its own."""
+    plain = _target_for(arch, sms=1).arch
+    return "sm_90a" if plain == "sm_90" else plain
 
 
 def _target_for(arch: str, sms: int) -> Target:
     number = re.fullmatch(r"sm_(\d+)[af]?", arch)
     if number is None or int(number[1]) < 80:
         raise ValueError(f"the architecture must be sm_80 or newer, such as sm_90a, not {arch!r}")
-    return Target(arch, arch == "sm_90a", sms, _SHARED_KB.get(int(number[1]), 99) * 1024)
+    hopper = arch == "sm_90a"
+    return Target(
+        arch if hopper else f"sm_{number[1]}", hopper, sms, _SHARED_KB.get(int(number[1]), 99) * 1024
+    )
 
 
 def ctype(dtype: torch.dtype) -> str:

@@ -3,10 +3,12 @@
 Run as a script, it serves a pool of compiling processes: pickled jobs in, pickled results out.
 """
 
+import ctypes
 import functools
 import pickle
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +23,35 @@ class Compiled(NamedTuple):
 
 
 @functools.cache
+def _cuda_12_wheels() -> Path | None:
+    """Where a CUDA 12 build of torch has its compiler and headers. It pins the bindings, so they tell."""
+    from cuda import bindings
+
+    if not bindings.__version__.startswith("12."):
+        return None
+    try:
+        return Path(str(metadata.distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia")))
+    except metadata.PackageNotFoundError:
+        raise KernelError(
+            "CUDA 12 needs: pip install nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12"
+        ) from None
+
+
+@functools.cache
+def _compiler() -> Any:
+    """The bindings take a library that is loaded, or else the newest, whose code CUDA 12's drivers refuse."""
+    from cuda.bindings import nvrtc
+
+    if wheels := _cuda_12_wheels():
+        ctypes.CDLL(str(wheels / "cuda_nvrtc/lib/libnvrtc.so.12"))
+    return nvrtc
+
+
+def version() -> tuple[int, ...]:
+    return _checked(_compiler().nvrtcVersion())
+
+
+@functools.cache
 def header_folders() -> tuple[str, ...]:
     """The CUDA runtime's headers and CCCL's, from wheels if installed and else from a toolkit."""
     from cuda.pathfinder import find_nvidia_header_directory
@@ -28,6 +59,8 @@ def header_folders() -> tuple[str, ...]:
     folders = []
     for library, wheel in ("cccl", "nvidia-cuda-cccl"), ("cudart", "nvidia-cuda-runtime"):
         folder = find_nvidia_header_directory(library)
+        if library == "cudart" and (wheels := _cuda_12_wheels()):
+            folder = str(wheels / "cuda_runtime/include")
         if folder is None:
             raise KernelError(f"the {library} headers were not found: pip install {wheel}")
         folders.append(folder)
@@ -37,18 +70,15 @@ def header_folders() -> tuple[str, ...]:
 @functools.cache
 def versions() -> str:
     """Names the compiler and the headers, for the cache's keys."""
-    from cuda.bindings import nvrtc
-
     cccl, runtime = map(Path, header_folders())
     headers = (cccl / "cuda/std/__cccl/version.h").read_text() + (runtime / "cuda_runtime_api.h").read_text()
     numbers = re.findall(r"#define\s+(?:CCCL|CUDART)_VERSION\s+(\d+)", headers)
-    return f"nvrtc {_checked(nvrtc.nvrtcVersion())} headers {numbers}"
+    return f"nvrtc {version()} headers {numbers}"
 
 
 def compile_instance(source: str, name: str, options: list[str]) -> Compiled:
     """Compile the one instance `name` of a kernel template in `source`."""
-    from cuda.bindings import nvrtc
-
+    nvrtc = _compiler()
     flags = [flag.encode() for flag in (*options, *(f"-I{folder}" for folder in header_folders()))]
     text = f'#include "{source}"\nusing namespace minimoe;\n'
     (program,) = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"instance.cu", 0, [], []))
