@@ -17,19 +17,22 @@ from minimoe.engine.device.inputs import Inputs
 from minimoe.engine.device.sizes import StepSizes
 from minimoe.engine.limits import Limits
 from minimoe.engine.params import SamplingParams
+from minimoe.engine.scheduling.cache import Cache
 from minimoe.engine.scheduling.loop import Loop
-from minimoe.engine.scheduling.pages import PagePool, Paging
-from minimoe.engine.scheduling.request import Request
+from minimoe.engine.scheduling.paging import Paging, Table
+from minimoe.engine.scheduling.request import RequestFactory
 from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.engine.scheduling.step import Edits, Result, Step
 from minimoe.kernels.types import PAGE_SIZE
 
-LIMITS, SIZES, WINDOWS = Limits(200_000, 32_768), StepSizes(1792, 16384), (128, None)
+LIMITS = Limits(200_000, 32_768)
+SIZES = StepSizes(1792, 16384)
+TABLES = [Table(PAGE_SIZE, 128), Table(PAGE_SIZE)]
 
 
 class NoModel:
     def __init__(self) -> None:
-        self.inputs = Inputs(SIZES, len(WINDOWS), LIMITS.max_model_len, torch.device("cpu"))
+        self.inputs = Inputs(SIZES, TABLES, False, LIMITS.max_model_len, torch.device("cpu"))
         self.sent = 0.0
 
     def forward(self, step: Step) -> None:
@@ -43,8 +46,9 @@ class NoModel:
 
 
 def main() -> None:
-    pool = PagePool(150_000, Paging(PAGE_SIZE, WINDOWS, SIZES.budget), prefix_caching=True)
-    scheduler, runner = Scheduler(pool, SIZES.slots, LIMITS.vocab_size), NoModel()
+    cache = Cache(Paging(TABLES, SIZES.budget), 150_000)
+    factory = RequestFactory(LIMITS)
+    scheduler, runner = Scheduler(cache, SIZES.slots, 2048, LIMITS.vocab_size), NoModel()
     loop = Loop(scheduler, runner, overlap=True)
 
     def run(requests: int, prompt: int, new: int) -> tuple[float, float]:
@@ -53,7 +57,7 @@ def main() -> None:
         params, turns = SamplingParams(max_tokens=new), 0
         start = time.perf_counter()
         for number, ids in enumerate(prompts):
-            scheduler.add(Request(number, ids, params, LIMITS))
+            scheduler.add(factory.make(number, ids, params))
         loop.turn()
         first, second = runner.sent, time.perf_counter()
         while scheduler.busy:

@@ -17,7 +17,6 @@ from minimoe.engine.device.sizes import StepSize
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.startup import load
 from minimoe.kernels.runtime import jit
-from minimoe.kernels.types import PAGE_SIZE
 from minimoe.models.communicator import Communicator
 from minimoe.models.loader import check_split
 
@@ -48,7 +47,7 @@ def figures(folder: Path, size: int) -> list[str]:
         group = Communicator(rank, size, ring) if size > 1 else None
         runner, _ = load(folder, torch.device("meta"), EngineOptions(), group)
         weights = max(weights, runner.model.nbytes)
-    cache = runner.layout.page_bytes // PAGE_SIZE * runner.layout.windows.count(None)
+    cache = sum(runner.layout.page_bytes / t.page_size for t in runner.layout.tables if t.window is None)
     counts, sent = [], []
     for rows in ROWS:
         ring.sent.clear()

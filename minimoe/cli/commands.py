@@ -35,7 +35,9 @@ def run(args: Namespace) -> int:
 
         compile_model(args.model, args.arch, args.tensor_parallel_size, args.fp8_activations)
         return 0
-    options = EngineOptions(**{field.name: getattr(args, field.name) for field in fields(EngineOptions)})
+    options = EngineOptions(
+        **{f.name: getattr(args, f.name) for f in fields(EngineOptions) if f.name in args}
+    )
     follow_if_launched(args.model, options)  # only rank 0 reads prompts or takes the port
     if args.command == "serve":
         return _serve(args, options)

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 import torch
 
 from minimoe.checkpoint.files import resolve
+from minimoe.engine.device.choice import choose_device
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.outputs import Constraint, Output, Stats
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.ranks import follow_if_launched
 from minimoe.engine.ranks.leader import Leader
 from minimoe.engine.scheduling.loop import Loop
-from minimoe.engine.scheduling.request import Request
-from minimoe.engine.scheduling.scheduler import Scheduler
-from minimoe.engine.startup import Ranks, choose_device, start
+from minimoe.engine.scheduling.request import RequestFactory
+from minimoe.engine.startup import Ranks, start
 from minimoe.models.loader import check_config
 
 
@@ -40,8 +40,8 @@ class Engine:
                 started = leader.start(self.folder, self.device, options)
             else:
                 started = start(self.folder, self.device, options, Ranks())
-        runner, pool, self.limits = started
-        self._scheduler = Scheduler(pool, runner.sizes.slots, self.limits.vocab_size)
+        runner, self._scheduler, self.limits = started
+        self._requests = RequestFactory(self.limits, options.seed)
         self._loop = Loop(self._scheduler, leader or runner, overlap=on_gpu)
         self._free = weakref.finalize(self, (leader or runner).close)
         self._free.atexit = leader is not None  # its threads must end before the interpreter does
@@ -59,9 +59,11 @@ class Engine:
         """Queue one sequence, or raise `ValueError`. Under one seed, each `choice` samples differently.
 
         `n`, stop strings and structured outputs are the caller's: as choices, aborts and a constraint.
+        Each `client` gets a fair share of the steps. Sequences that come with the same `params` or
+        `prompt_ids` object share what is made of it: `params` must not change, nor the ids before a `step`.
         """
         self._check_open()
-        self._scheduler.add(Request(request_id, prompt_ids, params, self.limits, choice, constraint))
+        self._scheduler.add(self._requests.make(request_id, prompt_ids, params, choice, constraint, client))
 
     def abort(self, request_id: int) -> None:
         """Drop a request, if it is still there. It gets no further output."""
@@ -73,6 +75,7 @@ class Engine:
         If this raises, Ctrl-C included, every request ends with an error in the next call.
         """
         self._check_open()
+        self._requests.forget_prompt()
         with self._on_device(), torch.inference_mode():
             return self._loop.turn()
 
@@ -84,6 +87,10 @@ class Engine:
         if self._leader and self._free.alive:
             self._leader.check()
         return self._scheduler.stats()
+
+    def reset_prefix_cache(self) -> None:
+        """Let no later request find what has been computed so far. Running ones go on."""
+        self._scheduler.cache.forget()
 
     def close(self) -> None:
         """Free the weights and the cache now, rather than when the engine is collected."""

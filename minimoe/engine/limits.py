@@ -26,19 +26,28 @@ class Limits:
 
     def check(self, prompt_ids: Sequence[int], params: SamplingParams) -> "array[int]":
         """Raise `ValueError` unless the engine can run this request. Return the ids, packed."""
-        self._check_length(len(prompt_ids), params)
-        ids = self._pack("the prompt", prompt_ids)
-        if params.logit_bias:
-            self._pack("logit_bias", list(params.logit_bias))
-        if params.stop_token_ids:
-            self._pack("stop_token_ids", params.stop_token_ids)
+        self.check_length(len(prompt_ids), params)
+        ids = self.pack("the prompt", prompt_ids)
+        self.check_params(params)
+        return ids
+
+    def check_params(self, params: SamplingParams) -> None:
+        """The part of `check` that holds for any prompt."""
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            if ids := getattr(params, name):
+                self.pack(name, list(ids))
+        if params.bad_words_token_ids:
+            self.pack("bad_words", [token for run in params.bad_words_token_ids for token in run])
+        if params.allowed_token_ids and params.min_tokens:
+            ends = () if params.ignore_eos else self.eos_token_ids
+            if not set(params.allowed_token_ids).difference(params.stop_token_ids or (), ends):
+                raise ValueError("min_tokens cannot be reached: all allowed_token_ids end the answer")
         most = min(self.max_logprobs, self.vocab_size)
         for name, count in ("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs):
             if count is not None and count > most:
                 raise ValueError(f"{name} is {count}, and the limit is {most}")
-        return ids
 
-    def _check_length(self, prompt: int, params: SamplingParams) -> None:
+    def check_length(self, prompt: int, params: SamplingParams) -> None:
         if prompt == 0:
             raise ValueError("the prompt is empty")
         new = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
@@ -48,7 +57,7 @@ class Limits:
                 f"and the context limit is {self.max_model_len} tokens"
             )
 
-    def _pack(self, where: str, ids: Sequence[int]) -> "array[int]":
+    def pack(self, where: str, ids: Sequence[int]) -> "array[int]":
         try:
             packed = array("I", ids)
         except TypeError:

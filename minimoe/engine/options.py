@@ -1,7 +1,9 @@
 """How an engine is set up."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from minimoe.engine.params import check_integer, check_number
 
@@ -20,6 +22,9 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     tensor_parallel_size: int = 1  # processes that the model is split over, each with a GPU of its own
     fp8_activations: bool = False  # large products with FP8 weights round their input to FP8 too
+    enforce_eager: bool = False  # launch every kernel directly, with no CUDA graphs
+    seed: int | None = None  # of the requests that have none, so that a program's runs repeat
+    hf_overrides: Mapping[str, Any] | None = None  # laid over config.json
 
     def __post_init__(self) -> None:
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(self.device)):
@@ -34,6 +39,10 @@ class EngineOptions:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
             if self.kv_cache_tokens is not None:
                 raise ValueError("gpu_memory_utilization and kv_cache_tokens both size the cache: give one")
-        for name in ("enable_prefix_caching", "fp8_activations"):
+        if self.seed is not None:
+            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if not isinstance(self.hf_overrides, Mapping | None):
+            raise ValueError(f"hf_overrides must be a dict of config.json's keys, not {self.hf_overrides!r}")
+        for name in ("enable_prefix_caching", "fp8_activations", "enforce_eager"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be a bool, not {value!r}")

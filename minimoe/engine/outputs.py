@@ -28,6 +28,7 @@ class Output(NamedTuple):
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # whole, in the request's first output
     num_cached_tokens: int = 0
     error: str | None = None
+    queue_seconds: float = 0.0  # from `add` until its first step, in the request's first output
 
 
 class Stats(NamedTuple):

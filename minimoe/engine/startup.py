@@ -1,4 +1,4 @@
-"""From a model's folder and the options to a runner that is ready, with its pool and limits."""
+"""From a model's folder and the options to a runner that is ready, with its scheduler and limits."""
 
 import logging
 import time
@@ -9,20 +9,34 @@ from typing import NamedTuple
 import torch
 
 from minimoe.checkpoint.files import read_json
+from minimoe.engine.capacity import GIB, divide
 from minimoe.engine.device import warmup
-from minimoe.engine.device.memory import GIB, GpuBudget
+from minimoe.engine.device.memory import GpuBudget
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.device.sizes import StepSizes
 from minimoe.engine.limits import Limits
 from minimoe.engine.options import EngineOptions
-from minimoe.engine.scheduling.pages import PagePool, Paging
+from minimoe.engine.scheduling.cache import Cache
+from minimoe.engine.scheduling.paging import Paging
+from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.kernels.runtime import jit
-from minimoe.kernels.types import PAGE_SIZE
+from minimoe.kernels.types import DELTA_CHUNK
 from minimoe.models.communicator import Communicator
 from minimoe.models.loader import load_model
 
 _log = logging.getLogger("minimoe")
 _CPU_CACHE_BYTES = 4 * GIB  # reserved, and resident only as it fills
+
+
+class _Defaults(NamedTuple):
+    slots: int
+    budget: int
+    small_budget: int  # of a step in which one client's prompt runs beside another's decoding
+
+
+def _defaults(device: torch.device) -> _Defaults:
+    """On an H100, a step of 2,048 tokens takes 20 to 40 ms, and is the largest that has a graph."""
+    return _Defaults(64, 1024, 256) if device.type == "cpu" else _Defaults(1792, 16384, 2048)
 
 
 class Ranks:
@@ -42,26 +56,8 @@ class Ranks:
 
 class Started(NamedTuple):
     runner: Runner
-    pool: PagePool
+    scheduler: Scheduler
     limits: Limits
-
-
-def choose_device(options: EngineOptions, local_rank: int = 0) -> torch.device:
-    """The device that the options name for a machine's rank, once they are known to suit it."""
-    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cpu":
-        if options.gpu_memory_utilization is not None:
-            raise ValueError("gpu_memory_utilization needs a GPU: on the CPU, use kv_cache_tokens")
-        if options.fp8_activations:
-            raise ValueError("fp8_activations needs a Hopper GPU: on the CPU it would gain nothing")
-        return device
-    if device.index is None and options.tensor_parallel_size > 1:
-        device = torch.device("cuda", local_rank)
-    if (device.index or 0) >= (found := torch.cuda.device_count()):
-        raise ValueError(f'device "{device}" is not available: torch finds {found} CUDA devices')
-    if options.dtype == "float32":
-        raise ValueError('dtype "float32" runs on the CPU only: the GPU kernels compute in "bfloat16"')
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
 def load(
@@ -73,36 +69,41 @@ def load(
     length = options.max_model_len or model.max_positions
     if length > model.max_positions:
         raise ValueError(f"max_model_len is {length}, and the model has {model.max_positions} positions")
-    slots, budget = (64, 1024) if device.type == "cpu" else (1792, 16384)
+    slots, budget, _ = _defaults(device)
     budget = options.max_num_batched_tokens or max(budget, options.max_num_seqs or 0)
     slots = min(options.max_num_seqs or slots, budget)  # a running request takes a token of every step
-    ends = tuple(token for token in _end_tokens(folder) if 0 <= token < model.vocab_size)
+    ends = tuple(token for token in _end_tokens(folder, options) if 0 <= token < model.vocab_size)
     limits = Limits(model.vocab_size, length, min(Limits.max_logprobs, model.vocab_size), ends)
     return Runner(model, StepSizes(slots, budget, padded=device.type != "cpu"), length), limits
 
 
 def start(folder: Path, device: torch.device, options: EngineOptions, ranks: Ranks) -> Started:
     """Start this rank's share of the model, while any other ranks start theirs."""
+    name = f"{torch.cuda.get_device_name(device)} ({device})" if device.type == "cuda" else "CPU"
+    _log.info(f"Device: {name}, in {'float32' if options.dtype == 'float32' else 'bfloat16'}")
     if device.type == "cuda":
         return _start_on_gpu(folder, device, options, ranks)
     runner, limits = load(folder, device, options, ranks.communicator)
-    return _add_cache(runner, limits, options, _CPU_CACHE_BYTES)
+    return _add_cache(runner, limits, options, None if options.kv_cache_tokens else _CPU_CACHE_BYTES)
 
 
 def _start_on_gpu(folder: Path, device: torch.device, options: EngineOptions, ranks: Ranks) -> Started:
+    graphed = not (options.enforce_eager or ranks.shares_card)
     if ranks.shares_card:
         if options.kv_cache_tokens is None:
             raise ValueError(
                 f"ranks that share {device} need kv_cache_tokens: for a GPU each, leave device out"
             )
         _log.warning(f"The ranks share {device}, over Gloo and without graphs: that is slower than one rank")
-    start, budget = time.perf_counter(), GpuBudget(options.gpu_memory_utilization)
+    start = time.perf_counter()
+    budget = GpuBudget(options.gpu_memory_utilization)
     try:
         runner, limits = load(folder, device, options, ranks.communicator)
         loaded = time.perf_counter()
         kernels = _compile(runner, ranks)
         built = time.perf_counter()
-        needed, weights = budget.measure(runner, limits.max_logprobs), runner.model.nbytes
+        needed = budget.measure(runner, limits.max_logprobs, graphed)
+        weights = runner.model.nbytes
         room = (budget.allowed if options.kv_cache_tokens is None else budget.free) - needed
         room = ranks.least(room)  # the scheduler's page numbers serve every rank
         _log.info(
@@ -110,7 +111,7 @@ def _start_on_gpu(folder: Path, device: torch.device, options: EngineOptions, ra
             f"steps and graphs {(needed - weights) / GIB:.1f}, and {room / GIB:.1f} is left for the cache"
         )
         started = _add_cache(runner, limits, options, room)
-        if not ranks.shares_card:
+        if graphed:
             warmup.capture_graphs(runner)
     except torch.OutOfMemoryError as error:
         raise ValueError(
@@ -136,36 +137,29 @@ def _compile(runner: Runner, ranks: Ranks) -> int:
     return len(kernels)
 
 
-def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int) -> Started:
+def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int | None) -> Started:
     """Allocate the cache that was asked for, or what `room` bytes hold, and fit the context to it."""
-    layout, length = runner.layout, limits.max_model_len
-    paging, tables = Paging(PAGE_SIZE, layout.windows, runner.sizes.budget), len(layout.windows)
-    if options.kv_cache_tokens is None:
-        pages = min(max(room, 0) // layout.page_bytes, runner.sizes.slots * tables * -(-length // PAGE_SIZE))
-    else:
-        pages = tables * -(-options.kv_cache_tokens // PAGE_SIZE)
-        if runner.device.type == "cuda" and pages * layout.page_bytes > room:
-            most = max(room, 0) // layout.page_bytes // tables * PAGE_SIZE
-            raise ValueError(f"kv_cache_tokens is {options.kv_cache_tokens}, and the GPU has room for {most}")
-    longest = paging.longest(pages, length)
-    if longest < (options.max_model_len or 1):
-        wanted = f"max_model_len is {length}, and " if options.max_model_len else ""
-        raise ValueError(
-            f"{wanted}the KV cache holds a request of at most {longest} tokens: "
-            "give it more with kv_cache_tokens or gpu_memory_utilization"
-        )
-    runner.caches = layout.allocate(pages)
-    size = pages * layout.page_bytes / GIB
-    _log.info(f"KV cache: {size:.2f} GiB, for {pages // tables * PAGE_SIZE:,} tokens in every layer")
-    if longest < length:
-        _log.info(f"Lowered the context limit from {length:,} to {longest:,} tokens, to fit the cache")
-    pool = PagePool(pages, paging, options.enable_prefix_caching)
-    return Started(runner, pool, replace(limits, max_model_len=longest))
+    layout = runner.layout
+    paging = Paging(layout.tables, runner.sizes.budget, DELTA_CHUNK if layout.state_bytes else None)
+    capacity = divide(
+        room, paging, layout.page_bytes, layout.state_bytes, runner.sizes.slots, limits.max_model_len, options
+    )
+    runner.resize(capacity)
+    cache = Cache(paging, capacity.pages, capacity.states, options.enable_prefix_caching)
+    small_budget = _defaults(runner.device).small_budget
+    scheduler = Scheduler(cache, capacity.slots, small_budget, limits.vocab_size)
+    return Started(runner, scheduler, replace(limits, max_model_len=capacity.length))
 
 
-def _end_tokens(folder: Path) -> list[int]:
+def _end_tokens(folder: Path, options: EngineOptions) -> list[int]:
     ends: list[int] = []
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        ids = read_json(path).get("eos_token_id") if path.exists() else None
+    generation = folder / "generation_config.json"
+    config = read_json(folder / "config.json") | dict(options.hf_overrides or {})
+    for source in (
+        read_json(generation) if generation.exists() else {},
+        config,
+        config.get("text_config") or {},
+    ):
+        ids = source.get("eos_token_id")
         ends += [] if ids is None else ids if isinstance(ids, list) else [ids]
     return list(dict.fromkeys(ends))

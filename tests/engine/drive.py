@@ -6,6 +6,7 @@ import torch
 
 from minimoe.engine.engine import Engine
 from minimoe.engine.options import EngineOptions
+from minimoe.engine.params import SamplingParams
 
 
 @dataclass
@@ -16,6 +17,7 @@ class Answer:
     prompt_logprobs: list | None = None
     finish_reason: str | None = None
     cached: int = 0
+    error: str | None = None
 
 
 def start(folder, *, device="cpu", as_rank=False, **options):
@@ -47,4 +49,28 @@ def run(engine, requests, *, staggered=False, **extras):
             answer.logprobs += output.logprobs or []
             answer.prompt_logprobs = answer.prompt_logprobs or output.prompt_logprobs
             answer.finish_reason, answer.cached = output.finish_reason, output.num_cached_tokens
+            answer.error = output.error
     return answers
+
+
+def check_nan(engine):
+    """Make token 7's embedding NaN for a while. The model must have a head of its own."""
+    embedding, good, bad = runner_of(engine).model.embedding, list(range(40, 75)), list(range(5, 40))
+    plain = SamplingParams(temperature=0, max_tokens=4, logprobs=2, ignore_eos=True)
+    scored = SamplingParams(max_tokens=0, prompt_logprobs=2)
+    saved = embedding[7].clone()
+
+    def set_row(values):
+        with torch.inference_mode():
+            embedding[7] = values
+        embedding[7, 0].item()  # waits for the write, which is not on the engine's stream
+
+    set_row(float("nan"))
+    *failed, bystander = run(
+        engine, [(bad, plain), (bad[1:], scored), (bad[2:], SamplingParams()), (good, plain)]
+    )
+    assert all(a.finish_reason == "error" and "NaN" in a.error and not a.tokens for a in failed)
+    assert len(bystander.tokens) == 4 and all(-20 < entry.logprob <= 0 for entry in bystander.logprobs)
+    set_row(saved)
+    again = run(engine, [(prompt, plain) for prompt in (bad, bad[1:], good)])
+    assert [(answer.finish_reason, answer.cached) for answer in again] == [("length", n) for n in (0, 0, 32)]

@@ -6,25 +6,31 @@ from array import array
 
 from minimoe.engine.limits import Limits
 from minimoe.engine.outputs import TokenLogprobs
+from minimoe.engine.params import SamplingParams
+from minimoe.engine.scheduling.cache import Cache
 from minimoe.engine.scheduling.loop import Loop
-from minimoe.engine.scheduling.pages import PagePool, Paging
-from minimoe.engine.scheduling.request import Request
+from minimoe.engine.scheduling.paging import Paging, Table
+from minimoe.engine.scheduling.request import RequestFactory
 from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.engine.scheduling.step import Result
 
 VOCAB = 50
 PAGE = 4
+SNAPSHOT = 8
 
 
 def mix(values):
     return zlib.crc32(array("q", values).tobytes())
 
 
-def expected(prompt, count, windows, seed):
+def expected(prompt, count, windows, seed, recurrent=False):
     """The tokens, and the state at each position, that a request gets from no cache at all."""
     tokens, entries, states = list(prompt), [[] for _ in windows], []
+    carried = 0
     for position in range(len(prompt) + count):
         state = mix([tokens[position], position])
+        if recurrent:
+            state = carried = mix([carried, state])
         for table, window in enumerate(windows):
             entries[table].append(state)
             state = mix(entries[table][-(window or 0) :])
@@ -35,10 +41,13 @@ def expected(prompt, count, windows, seed):
 
 
 class FakeRunner:
-    """Each table is a layer: it stores a hash of the layer before, and reads its window back."""
+    """Each table is a layer: it stores a hash of the layer before, and reads its window back.
 
-    def __init__(self, windows):
-        self.windows = windows
+    With recurrent states, a layer before them sums up all tokens. Token `poison` makes a row's logits NaN.
+    """
+
+    def __init__(self, tables):
+        self.tables, self.saved, self.poison = tables, {}, None
         self.table, self.cache, self.last, self.seeds = {}, {}, {}, {}
         self.steps = []
 
@@ -54,7 +63,10 @@ class FakeRunner:
         rows = zip(step.slots, step.counts, step.lengths, strict=True)
         places = [(slot, position) for slot, count, end in rows for position in range(end - count, end)]
         self.states = [mix([token, position]) for token, (_, position) in zip(ids, places, strict=True)]
-        for table, window in enumerate(self.windows):
+        self.ids = ids
+        if step.state_targets:
+            self.recur(step)
+        for table, (_, window) in enumerate(self.tables):
             for place, state in zip(places, self.states, strict=True):
                 self.cache[self.locate(table, *place)] = state
             for i, (slot, position) in enumerate(places):
@@ -62,7 +74,24 @@ class FakeRunner:
                 self.states[i] = mix([self.cache[self.locate(table, slot, p)] for p in seen])
 
     def locate(self, table, slot, position):
-        return self.table[table, slot, position // PAGE], position % PAGE
+        page, offset = divmod(position, self.tables[table].page_size)
+        return self.table[table, slot, page], offset
+
+    def recur(self, step):
+        snapshots, token = dict(step.snapshots), 0
+        written = step.state_targets + list(snapshots.values())
+        assert len(set(written)) == len(written)
+        rows = zip(step.state_sources, step.state_targets, step.counts, step.lengths, strict=True)
+        for source, target, count, length in rows:
+            assert source == target or source not in written
+            carried = self.saved[source] if length > count else 0
+            for position in range(length - count, length):
+                self.states[token] = carried = mix([carried, self.states[token]])
+                if token in snapshots:
+                    assert (position + 1) % SNAPSHOT == 0
+                    self.saved[snapshots[token]] = carried
+                token += 1
+            self.saved[target] = carried
 
     def sample(self, step, edits):
         tokens, end = [], 0
@@ -71,6 +100,8 @@ class FakeRunner:
         ]:
             end += count
             self.last[slot] = mix([self.states[end - 1], self.seeds[slot], length]) % VOCAB
+            if self.poison in self.ids[end - count : end]:
+                self.last[slot] = -1
             tokens.append(self.last[slot])
         scores = [
             [TokenLogprobs(token, self.states[s.first + i], 1, [], []) for i, token in enumerate(s.targets)]
@@ -80,17 +111,36 @@ class FakeRunner:
 
 
 class FakeEngine:
-    def __init__(self, pages=100, windows=(None,), budget=16, slots=8, caching=True, overlap=True):
-        paging = Paging(PAGE, windows, budget)
+    def __init__(
+        self,
+        pages=100,
+        windows=(None,),
+        spans=(1, 1, 1),
+        states=0,
+        budget=16,
+        small=16,
+        slots=8,
+        caching=True,
+        overlap=True,
+    ):
+        tables = [Table(PAGE * span, window) for window, span in zip(windows, spans, strict=False)]
+        paging = Paging(tables, budget, SNAPSHOT if states else None)
         self.limits = Limits(VOCAB, paging.longest(pages, 200))
-        self.pool = PagePool(pages, paging, caching)
-        self.scheduler, self.runner = Scheduler(self.pool, slots, VOCAB), FakeRunner(windows)
+        self.factory, self.cache = RequestFactory(self.limits), Cache(paging, pages, states, caching)
+        self.scheduler = Scheduler(self.cache, min(slots, states - 1) if states else slots, small, VOCAB)
+        self.runner = FakeRunner(tables)
         self.step = Loop(self.scheduler, self.runner, overlap).turn
 
-    def add(self, request_id, prompt, params, constraint=None):
-        request = Request(request_id, prompt, params, self.limits, constraint=constraint)
+    def add(self, request_id, prompt, params, constraint=None, client=None):
+        request = self.factory.make(request_id, prompt, params, constraint=constraint, client=client)
         self.scheduler.add(request)
         return request
+
+    def ask(self, prompt, max_tokens=1, **params):
+        """Run one request alone. Return its first output, with all of its tokens."""
+        self.add(-1, prompt, SamplingParams(max_tokens=max_tokens, **params))
+        outputs = self.drain()
+        return outputs[0]._replace(token_ids=[token for output in outputs for token in output.token_ids])
 
     def drain(self):
         outputs = []

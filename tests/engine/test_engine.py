@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import torch
 
-from minimoe.engine.device import sampler
+from minimoe.engine.device import choice, sampler
 from minimoe.engine.engine import Engine
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
+from minimoe.engine.scheduling import rules
 from tests.checkpoints import load_reference, reference_logprobs, write_checkpoint
 from tests.engine.accuracy import check_accuracy
-from tests.engine.drive import run, start
+from tests.engine.drive import check_nan, run, start
 
 EXACT = {"dtype": "float32", "kv_cache_tokens": 2048}
 MODELS = {
@@ -203,6 +204,61 @@ def test_a_constraint_masks_its_own_row_and_ends_its_request(engine):
     assert tokens[1] == [31, 514, tokens[1][2], 0]
 
 
+@pytest.mark.parametrize("min_tokens", [0, 3])
+def test_a_long_bias_gives_what_a_short_one_gives(engine, min_tokens, monkeypatch):
+    bias = {token: -100.0 for token in range(100, 500)} | {7: 50.0, 41: 5.0}
+    params = SamplingParams(
+        seed=0, logit_bias=bias, stop_token_ids=[7], min_tokens=min_tokens, presence_penalty=1
+    )
+    plain = SamplingParams(seed=0)
+    long = run(engine, [(PROMPT, params), (PROMPT, plain), (PROMPT[1:], params)])
+    monkeypatch.setattr(rules, "_OWN_ENTRIES", 1000)
+    short = run(engine, [(PROMPT, replace(params)), (PROMPT, plain), (PROMPT[1:], replace(params))])
+    assert [answer.tokens for answer in long] == [answer.tokens for answer in short]
+    assert long[0].tokens.index(7) == min_tokens
+
+
+def test_allowed_tokens_and_bad_words_combine_with_each_other_and_a_constraint(engine):
+    params = SamplingParams(
+        max_tokens=6,
+        temperature=0,
+        logit_bias={31: 90, 63: 60, 5: 30, 9: 100},
+        allowed_token_ids=[5, 9, 31, 63],
+        bad_words_token_ids=[[9], [31, 31], [31, 63, 31], [31, 63, 63]],
+    )
+    assert run(engine, [(PROMPT, params)])[0].tokens == [31, 63, 5] * 2
+    assert run(engine, [(PROMPT, params)], constraint=Script([5, None, 5]))[0].tokens == [5, 31, 5]
+    assert run(engine, [(PROMPT, params)], constraint=Script([6]))[0].finish_reason == "error"
+
+
+def test_the_engines_seed_repeats_a_run(folder):
+    def tokens(seed):
+        answers = run(start(folder, seed=seed, **EXACT), [(PROMPT, SamplingParams(max_tokens=8))] * 2)
+        return [answer.tokens for answer in answers]
+
+    first = tokens(1)
+    assert first == tokens(1) != tokens(2) and first[0] != first[1]
+
+
+def test_nan_logits_fail_their_request_alone(folder):
+    check_nan(start(folder, **EXACT))
+
+
+def test_a_card_that_torch_cannot_use_is_explained(monkeypatch, caplog):
+    monkeypatch.setattr(choice, "_has_card", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert choice.choose_device(EngineOptions()).type == "cpu" and "built without CUDA" in caplog.text
+
+    def old_driver():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "init", old_driver)
+    with pytest.raises(ValueError, match=r"CUDA 13\.0.*too old"):
+        choice.choose_device(EngineOptions(device="cuda"))
+
+
 def test_the_first_step_on_the_cpu_returns_the_first_token(folder):
     engine = Engine(str(folder), EngineOptions(device="cpu", kv_cache_tokens=64))
     engine.add(0, PROMPT, SamplingParams())
@@ -223,7 +279,6 @@ def test_a_small_cache_lowers_the_context_limit_to_what_runs(folder, caplog):
     [
         ({"max_model_len": 5000}, "4096 positions"),
         ({"max_model_len": 100, "kv_cache_tokens": 64}, "at most 64 tokens"),
-        ({"gpu_memory_utilization": 0.5}, "needs a GPU"),
         ({"device": "cuda:99"}, "not available"),
     ],
 )

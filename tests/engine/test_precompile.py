@@ -7,10 +7,11 @@ import torch
 
 from benchmarks.synth_checkpoint import CONFIGS
 from minimoe.engine.device import warmup
+from minimoe.engine.device.choice import choose_device
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.precompile import compile_model
 from minimoe.engine.scheduling.step import Score
-from minimoe.engine.startup import choose_device, load
+from minimoe.engine.startup import load
 from minimoe.kernels.runtime import jit
 
 

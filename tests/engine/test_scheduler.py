@@ -14,8 +14,11 @@ def play(seed):
     draw = random.Random(seed)
     windows = draw.choice(WINDOWS)
     engine = FakeEngine(
-        pages=draw.randint(4, 16) * len(windows),
+        pages=draw.randint(4, draw.choice([16, 16, 60])) * len(windows),
         windows=windows,
+        spans=draw.choices([1, 1, 1, 2], k=3),
+        states=(states := draw.choice([0, 0, 0, 2, 6, 40])),
+        small=draw.choice([2, 8, 64]),
         budget=(budget := draw.choice([1, 3, 8, 21, 64])),
         slots=min(budget, draw.choice([1, 3, 8])),
         caching=draw.random() < 0.8,
@@ -23,9 +26,10 @@ def play(seed):
     )
     limit = min(engine.limits.max_model_len, 70)
     texts = [draw.choices(range(VOCAB), k=limit) for _ in range(2)]
+    rate, recurrent = draw.choice([0.3, 0.3, 0.9]), bool(states)
     wanted, outputs, aborted = {}, defaultdict(list), set()
     for _ in range(20_000):
-        while len(wanted) < 20 and draw.random() < 0.3:
+        while len(wanted) < 20 and draw.random() < rate:
             length = draw.randint(1, draw.choice([limit // 4, limit - 1]))
             prompt = (draw.choice(texts)[: draw.randint(0, length)] + draw.choices(range(VOCAB), k=length))[
                 :length
@@ -36,8 +40,8 @@ def play(seed):
                 prompt_logprobs=draw.choice([None, None, 0]),
                 seed=len(wanted),
             )
-            request = engine.add(len(wanted), prompt, params)
-            tokens, states = expected(prompt, params.max_tokens, windows, request.seed)
+            request = engine.add(len(wanted), prompt, params, client=draw.randrange(3))
+            tokens, states = expected(prompt, params.max_tokens, windows, request.seed, recurrent)
             stop = next((i + 1 for i, token in enumerate(tokens) if token in params.stop_token_ids), None)
             wanted[request.id] = prompt, params, tokens[:stop], "stop" if stop else "length", states
             texts.append((prompt + tokens + texts[0])[:limit])
@@ -66,13 +70,16 @@ def play(seed):
     assert all(0 < sum(step.counts) <= budget for step in engine.runner.steps)
     stats = engine.scheduler.stats()
     assert (stats.running, stats.waiting, stats.pages_used) == (0, 0, 0)
-    return stats
+    for pool in engine.cache._pools:
+        assert pool.free == pool.total and not any(pool.holders)
+    return stats, recurrent
 
 
 def test_under_random_traffic_each_request_gets_its_own_tokens_and_every_page_comes_back():
     totals = [play(seed) for seed in range(250)]
-    assert sum(stats.preemptions for stats in totals) > 100
-    assert sum(stats.cached_tokens for stats in totals) > 1000
+    for kind in (False, True):
+        assert sum(stats.preemptions for stats, recurrent in totals if recurrent == kind) > 30
+        assert sum(stats.cached_tokens for stats, recurrent in totals if recurrent == kind) > 1000
 
 
 def test_prefill_chunks_share_steps_with_decoding():
@@ -156,3 +163,30 @@ def test_a_request_id_in_use_is_refused():
     engine.add(0, [1], SamplingParams())
     with pytest.raises(ValueError, match="in use"):
         engine.add(0, [1], SamplingParams())
+
+
+@pytest.mark.parametrize("states", [0, 8])
+def test_nan_fails_its_own_request_and_its_pages_are_forgotten(states):
+    engine, prompt = FakeEngine(windows=(None, 8), states=states, budget=64), [*range(24), 49]
+    engine.runner.poison = 49
+    engine.add(0, prompt, SamplingParams(max_tokens=3))
+    other = engine.add(1, [30] * 20, SamplingParams(max_tokens=3, seed=1))
+    failed, *others = engine.drain()
+    assert (failed.request_id, failed.finish_reason) == (0, "error") and "NaN" in failed.error
+    assert [o.token_ids[0] for o in others] == expected([30] * 20, 3, (None, 8), other.seed, bool(states))[0]
+    engine.runner.poison = None
+    assert [engine.ask(tokens).num_cached_tokens for tokens in (prompt, [30] * 20)] == [
+        0,
+        8 if states else 16,
+    ]
+
+
+def test_sequences_share_their_prompt_and_rules_until_they_run():
+    engine, prompt, params = FakeEngine(), [1, 2, 3], SamplingParams(logit_bias={4: 1.0}, max_tokens=2)
+    first, second = (engine.add(number, prompt, params) for number in range(2))
+    assert first.tokens is second.tokens and first.rules is second.rules and first.penalties is None
+    prompt.append(4)
+    assert list(engine.add(2, prompt, params).tokens) == [1, 2, 3, 4]
+    outputs = engine.drain()
+    assert len(first.tokens) == len(second.tokens) == 5
+    assert [output.queue_seconds > 0 for output in outputs] == [True] * 3 + [False] * 3

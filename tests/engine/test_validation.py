@@ -70,6 +70,8 @@ def test_structured_outputs_take_one_valid_form(forms):
         {"gpu_memory_utilization": 1.5},
         {"gpu_memory_utilization": 0.5, "kv_cache_tokens": 100},
         {"enable_prefix_caching": 1},
+        {"seed": "1"},
+        {"hf_overrides": "{}"},
     ],
 )
 def test_a_bad_option_is_named(options):
@@ -88,6 +90,9 @@ def test_a_bad_option_is_named(options):
         ([1], {"logit_bias": {100: 1}}, "logit_bias"),
         ([1], {"stop_token_ids": [-5]}, "stop_token_ids"),
         ([1], {"prompt_logprobs": 6}, "limit is 5"),
+        ([1], {"allowed_token_ids": [100]}, "allowed_token_ids"),
+        ([1], {"bad_words_token_ids": [[1, 100]]}, "bad_words"),
+        ([1], {"allowed_token_ids": [3], "stop_token_ids": [3], "min_tokens": 1}, "cannot be reached"),
     ],
 )
 def test_a_bad_request_is_named(prompt, params, message):

@@ -12,7 +12,7 @@ from minimoe.engine.precompile import compile_model
 from minimoe.kernels.runtime import jit
 from minimoe.models.loader import load_model
 from tests.checkpoints import write_checkpoint
-from tests.engine.drive import run, start
+from tests.engine.drive import check_nan, run, start
 
 pytestmark = pytest.mark.gpu
 
@@ -59,6 +59,18 @@ def test_steps_do_not_follow_the_callers_stream(folder):
 
     engine.step = step_in_a_busy_stream
     assert run(engine, batch) == expected
+
+
+def test_nan_logits_fail_their_request_alone(folder):
+    check_nan(start(folder, kv_cache_tokens=4096, **SMALL))
+
+
+def test_a_long_bias_holds_with_graphs_and_without(folder):
+    for eager in (False, True):
+        engine = start(folder, kv_cache_tokens=4096, enforce_eager=eager, **SMALL)
+        assert bool(engine._loop.runner.graphs) != eager
+        answers = run(engine, requests(12, 40, logit_bias=dict.fromkeys(range(300), 100.0)))
+        assert all(token < 300 for answer in answers for token in answer.tokens)
 
 
 class EvenTokens:

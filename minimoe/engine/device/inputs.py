@@ -9,6 +9,7 @@ The sampling inputs end at the anchor and the forward inputs start there. So eac
 depend on its own size alone, and any pair of them is one run of memory.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from torch import Tensor
 from minimoe import kernels
 from minimoe.engine.device.sizes import StepSize, StepSizes
 from minimoe.engine.device.transfer import staging, upload
+from minimoe.engine.scheduling.paging import Table
 from minimoe.engine.scheduling.step import Step
 from minimoe.kernels.types import PAGE_SIZE
 
@@ -33,9 +35,12 @@ class ForwardInputs(NamedTuple):
     starts: Any  # [rows + 1]
     lengths: Any  # [rows]
     slots: Any  # [rows]
+    state_sources: Any  # [rows]; like the targets and snapshots, empty for a model without states
     positions: Any  # [tokens]
     sources: Any  # [tokens]: where in the buffer each token's id is
     picks: Any  # [tokens]: the sampled row that takes this token's hidden state
+    state_targets: Any  # [rows]
+    snapshots: Any  # [tokens]
     locations: Any  # [tables * tokens, each table's aligned]
     places: Any  # [room]: where in the flat page tables each new page goes
     pages: Any  # [room]
@@ -53,13 +58,26 @@ class SamplingInputs(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, sizes: StepSizes, tables: int, max_length: int, device: torch.device) -> None:
-        self._slots, self._tables, self._device = sizes.slots, tables, device
+    def __init__(
+        self,
+        sizes: StepSizes,
+        tables: Sequence[Table],
+        has_states: bool,
+        max_length: int,
+        device: torch.device,
+    ) -> None:
+        self._slots = sizes.slots
+        self._tables = len(tables)
+        self._has_states = has_states
+        self._device = device
+        spans = [table.page_size // PAGE_SIZE for table in tables]  # the kernels' pages in one of the pool's
+        self._spans = np.array(spans) if max(spans) > 1 else None
         self._anchor = (1 + _SAMPLING_LINES) * _align(sizes.slots)
-        words = self._anchor + _layout(sizes.budget, sizes.slots, tables).uploaded.stop
+        words = self._anchor + self._layout(sizes.budget).uploaded.stop
         self.buffer = torch.zeros(words, dtype=torch.int32, device=device)
         self.last_tokens = self.buffer[: sizes.slots]
-        extent = (tables, sizes.slots, -(-max_length // PAGE_SIZE))
+        width = max(table.pages(max_length) * span for table, span in zip(tables, spans, strict=True))
+        extent = (len(tables), sizes.slots, width)
         self.page_tables = torch.zeros(extent, dtype=torch.int32, device=device)
         self._host_tables = np.zeros(extent, np.int32)
         self._settings = np.zeros((4, sizes.slots), np.int32)  # the first four sampling lines, by slot
@@ -71,8 +89,9 @@ class Inputs:
         if step.admissions:
             self._admit(step)
         slots, counts, lengths = np.array((step.slots, step.counts, step.lengths), np.int32)
-        layout = _layout(size.tokens, self._slots, self._tables)
-        before, after = _SAMPLING_LINES * _align(sampled), layout.uploaded.stop
+        layout = self._layout(size.tokens)
+        before = _SAMPLING_LINES * _align(sampled)
+        after = layout.uploaded.stop
         pinned = staging(before + after, self._device)
         host = pinned.numpy()
         host[: before + layout.sources.start] = 0
@@ -80,6 +99,8 @@ class Inputs:
         forward = ForwardInputs(*[host[before:][part] for part in layout])
         if step.pages:
             self._fill_pages(forward, step)
+        if self._has_states:
+            _fill_states(forward, step)
         if sampled:
             self._fill_sampling(host[:before], slots[: step.sampled], lengths[: step.sampled])
         self._fill_forward(forward, self._anchor + layout.uploaded.start, step, slots, counts, lengths)
@@ -87,7 +108,7 @@ class Inputs:
 
     def forward(self, size: StepSize) -> ForwardInputs:
         section = self.buffer[self._anchor :]
-        views = ForwardInputs(*(section[part] for part in _layout(size.tokens, self._slots, self._tables)))
+        views = ForwardInputs(*(section[part] for part in self._layout(size.tokens)))
         return views._replace(locations=views.locations.view(self._tables, -1)[:, : size.tokens].unbind())
 
     def sampling(self, sampled: int) -> SamplingInputs:
@@ -98,14 +119,22 @@ class Inputs:
         seeds = lines[6:].view(-1).view(torch.int64)[:sampled]
         return SamplingInputs(temperature, top_k, top_p, min_p, seeds, positions, slots)
 
+    def _layout(self, tokens: int) -> ForwardInputs:
+        return _layout(tokens, self._slots, self._tables, self._has_states)
+
     def _fill_pages(self, to: ForwardInputs, step: Step) -> None:
         table, slot, first, count = np.array(step.page_runs).T
-        run_starts = (table * self._slots + slot) * self._host_tables.shape[2] + first
-        entries = np.empty((2, len(step.pages)), np.int32)  # places in the flat table, and pages
-        entries[0] = (run_starts - count.cumsum() + count).repeat(count) + np.arange(len(step.pages))
-        entries[1] = step.pages
+        pages = np.array(step.pages, np.int32)
+        if self._spans is not None:
+            spans = self._spans[table]
+            pages = _ranges(pages * spans.repeat(count), spans.repeat(count))
+            first = first * spans
+            count = count * spans
+        entries = np.empty((2, len(pages)), np.int32)  # places in the flat table, and pages
+        entries[0] = _ranges((table * self._slots + slot) * self._host_tables.shape[2] + first, count)
+        entries[1] = pages
         self._host_tables.reshape(-1)[entries[0]] = entries[1]
-        if (new := len(step.pages)) <= len(to.pages):
+        if (new := len(pages)) <= len(to.pages):
             to.places[:new], to.pages[:new] = entries
         else:  # a long prefix hit brings more pages than tokens
             kernels.scatter_rows(self.page_tables.view(-1), *upload(entries, self._device).unbind())
@@ -144,12 +173,43 @@ class Inputs:
             to.uploaded[: len(step.tokens)] = np.frombuffer(step.tokens, np.int32)
 
 
+def _fill_states(to: ForwardInputs, step: Step) -> None:
+    to.state_sources[: len(step.slots)] = step.state_sources
+    to.state_targets[: len(step.slots)] = step.state_targets
+    for token, state in step.snapshots:
+        to.snapshots[token] = state
+
+
+def _ranges(starts: NDArray, counts: NDArray) -> NDArray:
+    """`range(start, start + count)` for each pair, joined."""
+    ends = counts.cumsum()
+    return (starts - ends + counts).repeat(counts) + np.arange(ends[-1])
+
+
 @lru_cache(256)
-def _layout(tokens: int, slots: int, tables: int) -> ForwardInputs:
+def _layout(tokens: int, slots: int, tables: int, has_states: bool) -> ForwardInputs:
     """Each forward input's slice of the buffer, counted from the anchor."""
-    rows, parts, start = min(tokens, slots), [], 0
-    locations, room = tables * _align(tokens), tables * (rows + tokens // PAGE_SIZE)
-    for count in (1, rows + 1, rows, rows, tokens, tokens, tokens, locations, room, room, tokens):
+    rows = min(tokens, slots)
+    room = tables * (rows + tokens // PAGE_SIZE)
+    counts = ForwardInputs(
+        live=1,
+        starts=rows + 1,
+        lengths=rows,
+        slots=rows,
+        state_sources=rows * has_states,
+        positions=tokens,
+        sources=tokens,
+        picks=tokens,
+        state_targets=rows * has_states,
+        snapshots=tokens * has_states,
+        locations=tables * _align(tokens),
+        places=room,
+        pages=room,
+        uploaded=tokens,
+    )
+    parts = []
+    start = 0
+    for count in counts:
         parts.append(slice(start, start + count))
         start += _align(count)
     return ForwardInputs(*parts)

@@ -4,10 +4,10 @@ import gc
 
 import torch
 
+from minimoe.engine.capacity import GIB
 from minimoe.engine.device import warmup
 from minimoe.engine.device.runner import Runner
 
-GIB = 2**30
 _DEFAULT_SHARE = 0.92  # of the free memory
 _GRAPH_BYTES = 4 * 2**20  # allowed for the driver's own copy of each graph
 _HEADROOM = GIB // 4  # for penalties, masks, and kernels that cuBLAS loads late
@@ -28,7 +28,7 @@ class GpuBudget:
                 f"and {self.free / GIB:.1f} of the card's {total / GIB:.1f} GiB are free"
             )
 
-    def measure(self, runner: Runner, max_logprobs: int) -> int:
+    def measure(self, runner: Runner, max_logprobs: int, graphed: bool) -> int:
         """Run the largest step, and return the bytes that the engine needs besides its cache.
 
         The step's memory stays with torch's allocator, for the steps to come. The graphs cannot be
@@ -44,4 +44,4 @@ class GpuBudget:
         warmup.run_largest_step(runner, max_logprobs)
         torch.cuda.synchronize()
         taken = max(self.free - torch.cuda.mem_get_info()[0], runner.model.nbytes)
-        return taken + graphs + _HEADROOM
+        return taken + (graphs if graphed else 0) + _HEADROOM

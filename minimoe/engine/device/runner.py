@@ -6,27 +6,33 @@ import torch
 from torch import Tensor
 
 from minimoe import kernels
-from minimoe.engine.device.cache import CacheLayout
+from minimoe.engine.capacity import Capacity
 from minimoe.engine.device.inputs import Inputs
+from minimoe.engine.device.layout import CacheLayout
 from minimoe.engine.device.sampler import Logprobs, Sampler, entries
 from minimoe.engine.device.sizes import StepSize, StepSizes
 from minimoe.engine.device.transfer import download
 from minimoe.engine.scheduling.step import Edits, Result, Step
-from minimoe.models.batch import Batch
+from minimoe.models.batch import Batch, StateRows
 from minimoe.models.decoder import Decoder
 
 
 class Runner:
-    """Starts with a cache of one page, which is enough to warm up, and without graphs."""
+    """Starts with a cache of one page and one state, which is enough to warm up, and without graphs."""
 
     def __init__(self, model: Decoder, sizes: StepSizes, max_length: int) -> None:
-        self.model, self.sizes, self.device = model, sizes, model.device
+        self.model = model
+        self.device = model.device
         self.layout = CacheLayout(model)
-        self.caches = self.layout.allocate(1)
-        self.inputs = Inputs(sizes, len(self.layout.windows), max_length, model.device)
-        self.sampler = Sampler(model, self.inputs, sizes)
+        self._allocate(sizes, max_length, pages=1, states=1)
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}  # by size, and by count of sampled rows
         self._scores: list[list[Logprobs]] = []
+
+    def resize(self, capacity: Capacity) -> None:
+        """Allocate the real cache, and inputs for only as many rows and tokens as can run on it."""
+        del self.caches, self.inputs, self.sampler
+        sizes = StepSizes(capacity.slots, self.sizes.budget, self.sizes.padded)
+        self._allocate(sizes, capacity.length, capacity.pages, capacity.states)
 
     def forward(self, step: Step) -> None:
         size = self.sizes.of(sum(step.counts), len(step.counts))
@@ -39,12 +45,15 @@ class Runner:
             self._scores = [[part.download() for part in self.sampler.score(hidden, s)] for s in step.scores]
 
     def sample(self, step: Step, edits: Edits | None) -> Callable[[], Result]:
-        rows, logprobs = self.sizes.pad(step.sampled, self.sizes.rows), []
+        rows = self.sizes.pad(step.sampled, self.sizes.rows)
+        logprobs = []
         if rows in self.graphs and edits is None:
             self.graphs[rows].replay()
         elif rows:
             logprobs = [part.download() for part in self.sampler.sample(rows, edits)]
-        last_tokens, scores, done = download(self.inputs.last_tokens), self._scores, None
+        last_tokens = download(self.inputs.last_tokens)
+        scores = self._scores
+        done = None
         if self.device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
@@ -62,6 +71,7 @@ class Runner:
         """Run the step that was last sent. Give the sampler its hidden states, and return all of them."""
         inputs = self.inputs.forward(size)
         kernels.scatter_rows(self.inputs.page_tables.view(-1), inputs.places, inputs.pages)
+        states = StateRows(inputs.state_sources, inputs.state_targets, inputs.snapshots)
         batch = Batch(
             tokens=kernels.gather_rows(self.inputs.buffer, inputs.sources),
             positions=inputs.positions,
@@ -73,6 +83,7 @@ class Runner:
             page_tables=self.inputs.page_tables.unbind(),
             locations=inputs.locations,
             layer_tables=self.layout.layer_tables,
+            states=states if self.layout.state_bytes else None,
         )
         hidden = self.model.forward(batch, self.caches)
         kernels.scatter_rows(self.sampler.hidden, inputs.picks, hidden)
@@ -85,3 +96,10 @@ class Runner:
         del self.graphs, self.sampler, self.inputs, self.caches, self.model
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _allocate(self, sizes: StepSizes, max_length: int, pages: int, states: int) -> None:
+        layout = self.layout
+        self.sizes = sizes
+        self.inputs = Inputs(sizes, layout.tables, layout.state_bytes > 0, max_length, self.device)
+        self.sampler = Sampler(self.model, self.inputs, sizes)
+        self.caches = layout.allocate(pages, states)

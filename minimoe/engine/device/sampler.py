@@ -13,7 +13,7 @@ from minimoe.engine.device.inputs import Inputs, SamplingInputs
 from minimoe.engine.device.sizes import StepSizes, ladder
 from minimoe.engine.device.transfer import download, upload
 from minimoe.engine.outputs import TokenLogprobs
-from minimoe.engine.scheduling.step import Edits, Score
+from minimoe.engine.scheduling.step import Bias, Edits, Score
 from minimoe.models.decoder import Decoder
 
 SLICE = 512  # rows of logits that exist at once: enough for the output product to be bound by arithmetic
@@ -72,13 +72,22 @@ class Sampler:
                 raw = kernels.gather_rows(logits, wanted[0])
             if adjusted := self._within(part, edits.rows, edits.tokens, edits.penalties, edits.offsets):
                 kernels.adjust_logits(logits, *adjusted)
+            for rows, bias in edits.biases:
+                if biased := self._within(part, rows):
+                    self._add_bias(logits, biased[0], bias)
             if masked := self._within(part, edits.mask_rows, edits.masks):
                 kernels.mask_logits(logits, *masked)
-        tokens = kernels.sample(logits, *inputs[:-1])
+        tokens = kernels.sample(logits, *inputs[:-1], flag_nan=True)
         kernels.scatter_rows(self._inputs.last_tokens, inputs.slots, tokens)
         if edits and raw is not None:
-            return _logprobs(raw, kernels.gather_rows(tokens, wanted[0]), edits.top)
+            chosen = kernels.gather_rows(tokens, wanted[0]).clamp_min_(0)  # a NaN row's is not reported
+            return _logprobs(raw, chosen, edits.top)
         return None
+
+    def _add_bias(self, logits: Tensor, rows: Tensor, bias: Bias) -> None:
+        offsets = logits.new_zeros(logits.shape[1])
+        offsets.index_add_(0, upload(bias.tokens, self._device), upload(bias.offsets, self._device))
+        logits.index_add_(0, rows, offsets.expand(len(rows), -1))
 
     def _within(self, part: slice, rows: NDArray, *columns: NDArray) -> list[Tensor]:
         """Upload the entries whose rows lie in a slice, with the rows counted from its start."""

@@ -14,8 +14,18 @@ from minimoe.engine.device.sampler import SLICE, SLICE_SIZES
 from minimoe.engine.device.sizes import StepSize
 from minimoe.engine.scheduling.step import Edits, Score, Step
 
-# One token on page 0. A step's kernels and memory depend only on the size that it is padded to.
-_STEP = Step([0], [1], [1], array("I", [0]), sampled=1, page_runs=[(0, 0, 0, 1)], pages=[0])
+# One token on page 0 and state 0. A step's kernels and memory depend only on the size that it is padded to.
+_STEP = Step(
+    [0],
+    [1],
+    [1],
+    array("I", [0]),
+    sampled=1,
+    page_runs=[(0, 0, 0, 1)],
+    pages=[0],
+    state_sources=[0],
+    state_targets=[0],
+)
 
 
 def rehearse(runner: Runner) -> None:

@@ -18,12 +18,13 @@ import numpy as np
 import torch
 
 from minimoe.checkpoint.files import read_json, resolve
+from minimoe.engine.device.choice import choose_device
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.ranks.link import Link, launcher_store, open_store
 from minimoe.engine.ranks.place import Place
 from minimoe.engine.scheduling.step import Edits
-from minimoe.engine.startup import choose_device, start
+from minimoe.engine.startup import start
 from minimoe.models.loader import check_config, check_split
 
 _INTS, _FLOATS = np.empty(0, np.int32), np.empty(0, np.float32)

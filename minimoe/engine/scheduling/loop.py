@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from minimoe.engine.outputs import Output
-from minimoe.engine.scheduling.scheduler import Plan, Scheduler
+from minimoe.engine.scheduling.planner import Plan
+from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.engine.scheduling.step import Edits, Result, Step
 
 
@@ -23,7 +24,9 @@ class Loop:
     """
 
     def __init__(self, scheduler: Scheduler, runner: StepRunner, overlap: bool) -> None:
-        self.scheduler, self.runner, self.overlap = scheduler, runner, overlap
+        self.scheduler = scheduler
+        self.runner = runner
+        self.overlap = overlap
         self._in_flight: tuple[Plan, Callable[[], Result]] | None = None
 
     def turn(self) -> list[Output]:
@@ -44,5 +47,6 @@ class Loop:
 
     def _commit(self) -> None:
         if self._in_flight:
-            (plan, wait), self._in_flight = self._in_flight, None
+            plan, wait = self._in_flight
+            self._in_flight = None
             self.scheduler.commit(plan, wait())

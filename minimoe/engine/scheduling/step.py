@@ -1,6 +1,7 @@
 """What passes between the scheduler and the runner: plain data that can be sent to another process."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -46,6 +47,22 @@ class Step:
     page_runs: list[tuple[int, int, int, int]] = field(default_factory=list)  # table, slot, first, count
     pages: list[int] = field(default_factory=list)  # the page table's new entries, run after run
     scores: list[Score] = field(default_factory=list)
+    state_sources: list[int] = field(default_factory=list)  # by row, if the model has recurrent states
+    state_targets: list[int] = field(default_factory=list)
+    snapshots: list[tuple[int, int]] = field(default_factory=list)  # a token of the step, and a state
+
+    def add_pages(self, table: int, slot: int, first: int, pages: list[int]) -> None:
+        if pages:
+            self.page_runs.append((table, slot, first, len(pages)))
+            self.pages += pages
+
+
+@dataclass(frozen=True, eq=False)
+class Bias:
+    """Offsets to many tokens' logits, which several rows may share."""
+
+    tokens: NDArray[np.int32]
+    offsets: NDArray[np.float32]
 
 
 class Edits(NamedTuple):
@@ -59,9 +76,10 @@ class Edits(NamedTuple):
     masks: NDArray[np.int32]  # [mask rows, words]
     logprob_rows: NDArray[np.int32]
     top: int  # the most alternatives that any of those rows wants
+    biases: Sequence[tuple[NDArray[np.int32], Bias]] = ()  # each with its rows
 
 
 class Result(NamedTuple):
-    tokens: list[int]  # one for each sampled row
+    tokens: list[int]  # one for each sampled row; -1 if its logits had a NaN
     logprobs: dict[int, TokenLogprobs]  # by row
     scores: list[list[TokenLogprobs]]  # one list for each `Score`

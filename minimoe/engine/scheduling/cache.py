@@ -1,0 +1,167 @@
+"""The cache's bookkeeping: who holds which page, and which pages hold known prefixes."""
+
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from minimoe.engine.scheduling.lease import Lease
+from minimoe.engine.scheduling.paging import Paging, Table
+from minimoe.engine.scheduling.pool import Pool
+from minimoe.engine.scheduling.states import States
+from minimoe.engine.scheduling.step import Step
+
+_REWRITTEN = 8  # a chat prompt's last tokens open the reply, and the next turn may spell that otherwise
+_QUESTION = 128  # the next prompt on a document may part from the last this far before its end
+
+
+class Match(NamedTuple):
+    hit: int  # tokens that need not be computed
+    seen: int  # tokens that an earlier prompt had too; more than `hit` if a window or a snapshot is missing
+
+
+class Cache:
+    def __init__(self, paging: Paging, pages: int, states: int = 0, prefix_caching: bool = True) -> None:
+        self.paging = paging
+        self.prefix_caching = prefix_caching
+        self.pages = Pool(pages, len(paging.tables))
+        self.states = States(states, paging.hit_size, prefix_caching) if states else None
+        self._pools = [self.pages, self.states.pool] if self.states else [self.pages]
+        self._last_opened = Lease(array("I"), b"", paging.hash_size)
+
+    def lease(self, prompt: "array[int]", salt: bytes) -> Lease:
+        """A lease that holds nothing yet."""
+        lease = Lease(prompt, salt, self.paging.hash_size)
+        lease.mark(self.paging.align(len(prompt) - _REWRITTEN))
+        return lease
+
+    def find(self, lease: Lease, reusable: int) -> Match:
+        """The longest prefix, within `reusable` tokens, for which every layer still has what it needs."""
+        seen = self.paging.align(reusable) if self.prefix_caching else 0
+        if seen:
+            lease.borrow_hashes(self._last_opened)
+        for table, index in zip(self.paging.tables, self.pages.indexes, strict=True):
+            if table.window is None:
+                seen = self.paging.align(_first_gap(lease, table, index, seen))
+        hit = seen
+        while hit and (shorter := self._back_off(lease, hit)) < hit:
+            hit = shorter
+        return Match(hit, seen)
+
+    def open(self, lease: Lease, match: Match, reserved: int, step: Step, slot: int) -> bool:
+        """Start a lease on its hit. Fails, and takes nothing, unless all its tokens fit beside `reserved`."""
+        tables = self.paging.tables
+        first = [table.first_seen(match.hit) for table in tables]
+        found = [
+            [index[digest] for digest in lease.digests(table.page_size, start, table.pages(match.hit))]
+            for table, index, start in zip(tables, self.pages.indexes, first, strict=True)
+        ]
+        needed = self.paging.needed(len(lease.tokens), match.hit)
+        holders = self.pages.holders
+        for table, pages in zip(tables, found, strict=True):
+            if table.window is None:  # a window moves on from its shared pages without freeing them
+                needed -= len([page for page in pages if holders[page]])
+        if needed + reserved > self.pages.free or (self.states and not self.states.open(lease, match.hit)):
+            return False
+        for number, pages in enumerate(found):
+            self.pages.hold(pages)
+            step.add_pages(number, slot, first[number], pages)
+        lease.pages = [[-1] * start + pages for start, pages in zip(first, found, strict=True)]
+        lease.first = first
+        lease.start = lease.published = match.hit
+        lease.mark(match.hit)
+        lease.mark(match.seen)  # two prompts have parted here, so a third may
+        self._last_opened = lease
+        return True
+
+    def promised(self, leases: Iterable[Lease]) -> int:
+        """The pages that these open leases may still take for the tokens that they have."""
+        return sum(
+            max(
+                0,
+                table.most_held(lease.published, len(lease.tokens), self.paging.budget) - len(pages) + first,
+            )
+            for lease in leases
+            for table, pages, first in zip(self.paging.tables, lease.pages, lease.first, strict=True)
+        )
+
+    def grow(self, lease: Lease, length: int, step: Step, slot: int) -> bool:
+        """Add the pages that `length` tokens need, or fail and take nothing."""
+        tables = self.paging.tables
+        counts = [tables[number].pages(length) - len(pages) for number, pages in enumerate(lease.pages)]
+        if sum(counts) > self.pages.free:
+            return False
+        for number, pages in enumerate(lease.pages):
+            new = self.pages.take(counts[number])
+            step.add_pages(number, slot, len(pages), new)
+            pages += new
+        return True
+
+    def advance(self, lease: Lease, computed: int) -> None:
+        """Make the pages that `computed` tokens fill findable, and free those behind a window."""
+        for number, table in enumerate(self.paging.tables):
+            first = lease.published // table.page_size
+            end = computed // table.page_size
+            if self.prefix_caching and end > first:
+                self.pages.publish(
+                    number, lease.digests(table.page_size, first, end), lease.pages[number][first:end]
+                )
+            if table.window and (behind := table.first_seen(computed)) > lease.first[number]:
+                self._drop_behind(lease, number, behind)
+        lease.published = computed
+        if self.states:
+            self.states.advance(lease)
+
+    def close(self, lease: Lease) -> None:
+        for pages, first in zip(reversed(lease.pages), reversed(lease.first), strict=True):
+            self.pages.drop(reversed(pages[first:]))  # so that a prefix outlives its continuation
+        lease.pages = []
+        if self.states:
+            self.states.close(lease)
+
+    def forget(self, lease: Lease | None = None) -> None:
+        """Let no later request find a prefix of this lease, or with None any prefix."""
+        for pool in self._pools:
+            for home, index in enumerate(pool.indexes):
+                pool.forget(home, lease.hashes if lease else list(index))
+
+    def clear(self) -> None:
+        """Forget every lease and prefix."""
+        for pool in self._pools:
+            pool.clear()
+
+    def _back_off(self, lease: Lease, hit: int) -> int:
+        """`hit` if its snapshot and its windows' pages are all there, or else the next length to try."""
+        if self.states:
+            hit = self.states.last_saved(lease, hit)
+        for table, index in zip(self.paging.tables, self.pages.indexes, strict=True):
+            if table.window is not None:
+                hit = self.paging.align(_first_gap(lease, table, index, hit))
+        return hit
+
+    def _drop_behind(self, lease: Lease, number: int, end: int) -> None:
+        """A page behind the window serves only a hit that ends near it, so most are dropped as spare."""
+        table = self.paging.tables[number]
+        pages = lease.pages[number]
+        first = lease.first[number]
+        for landmark in lease.landmarks:
+            if (stop := min(landmark // table.page_size, end)) > first:
+                start = min(max(table.first_seen(landmark - _QUESTION), first), stop)
+                self.pages.drop(pages[first:start], spare=True)
+                self.pages.drop(pages[start:stop])
+                first = stop
+        self.pages.drop(pages[first:end], spare=True)
+        lease.first[number] = end
+
+
+def _first_gap(lease: Lease, table: Table, index: dict[bytes, int], length: int) -> int:
+    """Where the first page starts that a hit of `length` tokens needs and lacks, or else `length`."""
+    first = table.first_seen(length)
+    end = length // table.page_size
+    batch = 1  # it grows, so that a miss costs one hash
+    while first < end:
+        found = list(map(index.get, lease.digests(table.page_size, first, min(first + batch, end))))
+        if None in found:
+            return (first + found.index(None)) * table.page_size
+        first += batch
+        batch *= 2
+    return length

@@ -1,0 +1,83 @@
+"""Numbered places of equal size, pages or states, which requests share by reference count."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class Pool:
+    """A free place stays findable in its index until it is used again.
+
+    Blank places are used first, then those that were dropped as spare, then the rest: oldest first.
+    """
+
+    def __init__(self, total: int, indexes: int = 1) -> None:
+        self.total = total
+        self.indexes: list[dict[bytes, int]] = [{} for _ in range(indexes)]  # from a prefix's hash
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every holder and prefix."""
+        self.indexes = [{} for _ in self.indexes]
+        self.holders = [0] * self.total
+        self._blank = list(range(self.total - 1, -1, -1))
+        self._spare: OrderedDict[int, None] = OrderedDict()
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._keys = [b""] * self.total  # each findable place's hash
+        self._homes = [0] * self.total  # and its index
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._spare) + len(self._idle)
+
+    def take(self, count: int) -> list[int]:
+        """Hold free places, to write to them."""
+        places = self._blank[: -count - 1 : -1]
+        del self._blank[len(self._blank) - len(places) :]
+        while len(places) < count:
+            place, _ = (self._spare or self._idle).popitem(False)
+            del self.indexes[self._homes[place]][self._keys[place]]
+            self._keys[place] = b""
+            places.append(place)
+        for place in places:
+            self.holders[place] = 1
+        return places
+
+    def hold(self, places: Iterable[int]) -> None:
+        """Hold places that an index gave, to read them."""
+        holders = self.holders
+        for place in places:
+            if not holders[place]:
+                del (self._idle if place in self._idle else self._spare)[place]
+            holders[place] += 1
+
+    def drop(self, places: Iterable[int], spare: bool = False) -> None:
+        holders = self.holders
+        findable = self._spare if spare else self._idle
+        for place in places:
+            holders[place] -= 1
+            if holders[place]:
+                continue
+            if self._keys[place]:
+                findable[place] = None
+            else:
+                self._blank.append(place)
+
+    def publish(self, home: int, keys: Iterable[bytes], places: Iterable[int]) -> None:
+        """Make held places findable. Each replaces a free twin, which would be evicted sooner."""
+        index = self.indexes[home]
+        for key, place in zip(keys, places, strict=True):
+            if key in index:
+                if self.holders[index[key]]:
+                    continue
+                self.forget(home, [key])
+            index[key] = place
+            self._keys[place] = key
+            self._homes[place] = home
+
+    def forget(self, home: int, keys: Iterable[bytes]) -> None:
+        """Take these keys out of an index, if they are there. Holders keep their places."""
+        for key in keys:
+            if (place := self.indexes[home].pop(key, None)) is not None:
+                self.hold([place])
+                self._keys[place] = b""
+                self.drop([place])
