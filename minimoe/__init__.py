@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from minimoe.llm import LLM
     from minimoe.llm.results import CompletionOutput, Logprob, RequestOutput
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]
 
 _HOMES = {"LLM": "llm", "SamplingParams": "engine.params", "StructuredOutputsParams": "engine.params"}

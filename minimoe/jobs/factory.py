@@ -1,9 +1,10 @@
 """From what a caller gives to a job."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
+from typing import Any
 
 from minimoe.engine.limits import Limits
 from minimoe.engine.params import SamplingParams
@@ -17,9 +18,12 @@ from minimoe.text.tokenizer import Tokenizer
 class JobFactory:
     """Bad input raises `ValueError`. Threads may share one."""
 
-    def __init__(self, tokenizer: Tokenizer | None, limits: Limits) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, limits: Limits, template_defaults: Mapping[str, Any] | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.limits = limits
+        self.template_defaults = template_defaults or {}
 
     def from_prompts(
         self, given: Iterable[str | list[int]], params: SamplingParams, add_special_tokens: bool = True
@@ -29,10 +33,9 @@ class JobFactory:
         for each in given:
             if isinstance(each, str):
                 ids = self.tokenizer_for("a text prompt").encode(each, add_special_tokens) if each else []
-                prompts.append(Prompt(ids, each))
+                prompts.append(self._prompt(ids, each, params))
             else:
-                prompts.append(Prompt(each))
-            self.limits.check(prompts[-1].ids, params)
+                prompts.append(self._prompt(each, None, params))
         if params.stop or params.structured_outputs:
             self.tokenizer_for("a stop string" if params.stop else "structured_outputs")
         return self._job(prompts, params, ReplyFormat(self.tokenizer) if self.tokenizer else None, Chat(()))
@@ -44,18 +47,37 @@ class JobFactory:
         if form.stop_ids and not params.ignore_eos:
             params = replace(params, stop_token_ids=(*(params.stop_token_ids or ()), *form.stop_ids))
         ids = self.render(chat)
-        self.limits.check(ids, params)
-        return self._job([Prompt(ids)], params, form, chat)
+        return self._job([self._prompt(ids, None, params)], params, form, chat)
 
     def render(self, chat: Chat) -> list[int]:
         """The prompt for the assistant's next turn."""
         effort = self.chat_format.effort_variables(chat.reasoning_effort) if chat.reasoning_effort else {}
         tools = () if chat.tool_choice == "none" else chat.tools
-        return self.tokenizer_for("a chat").render_chat(chat.messages, tools, **{**effort, **chat.variables})
+        return self.tokenizer_for("a chat").render_chat(
+            chat.messages, tools, **{**self.template_defaults, **effort, **chat.variables}
+        )
+
+    def _prompt(self, ids: list[int], text: str | None, params: SamplingParams) -> Prompt:
+        keep = params.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(self.limits.max_model_len - (params.max_tokens or 1), 1)
+        prompt = Prompt(ids[-keep:]) if keep and len(ids) > keep else Prompt(ids, text)
+        self.limits.check(prompt.ids, params)
+        return prompt
+
+    def _with_bad_words(self, params: SamplingParams) -> SamplingParams:
+        """A word has other tokens after a space than at the start of a line."""
+        encode = self.tokenizer_for("bad_words").encode
+        runs = [
+            encode(space + word.lstrip(), False) for word in params.bad_words or () for space in ("", " ")
+        ]
+        return replace(params, bad_words_token_ids=[*params.bad_words_token_ids, *runs])
 
     def _job(
         self, prompts: list[Prompt], params: SamplingParams, form: ReplyFormat | None, chat: Chat
     ) -> Job:
+        if params.bad_words:
+            params = self._with_bad_words(params)
         functions = chat.callable_functions()
         names = frozenset(function["name"] for function in functions)
         eos_ids = () if params.ignore_eos else self.limits.eos_token_ids

@@ -14,8 +14,11 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from minimoe import __version__
+from minimoe.server.access import JOB, Access
 from minimoe.server.apis import tokens
 from minimoe.server.apis.model import ServedModel
 from minimoe.server.apis.openai.schema import ChatRequest, CompletionRequest
@@ -47,9 +50,15 @@ _PAGE_POLICY = (
 
 
 def create_app(
-    model: ServedModel, engine: EngineProcess, api_key: str | None = None, allowed_origins: Sequence[str] = ()
+    model: ServedModel,
+    engine: EngineProcess,
+    api_key: str | Sequence[str] = (),
+    allowed_origins: Sequence[str] = (),
+    public_metrics: bool = False,
+    logs_requests: bool = True,
 ) -> FastAPI:
     dispatcher = Dispatcher(engine)
+    dispatcher.metrics.model_name = model.name
     intake = Intake()
 
     @asynccontextmanager
@@ -65,6 +74,7 @@ def create_app(
         reply = await intake.read(scope, receive, body, partial(prepare, model))
         if isinstance(reply, bytes):
             return await Response(reply, media_type="application/json")(scope, receive, send)
+        scope[JOB] = reply.job
         build = reply.job.build_grammar
         grammar = await intake.build_grammar(build) if build else None
         generation = dispatcher.start(reply.job, grammar, reply.streams, arrived)
@@ -87,9 +97,17 @@ def create_app(
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     if api_key:
-        app.add_middleware(RequireKey, key=api_key)
-    if allowed_origins:  # outermost, since a browser's preflight has no key
-        app.add_middleware(CORSMiddleware, allowed_origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(RequireKey, keys=api_key, also_open=["/metrics"] if public_metrics else [])
+    if allowed_origins:  # outside the key's check, since a browser's preflight has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id"],
+        )
+    paths = {route.path for route in app.routes if isinstance(route, Route)}
+    app.middleware_stack = Access(app.build_middleware_stack(), dispatcher.metrics, paths, logs_requests)
     return app
 
 
@@ -103,17 +121,22 @@ def _taking(schema: type[Schema]) -> Callable[..., None]:
 
 def _add_get_routes(app: FastAPI, model: ServedModel, dispatcher: Dispatcher) -> None:
     page = files("minimoe.server").joinpath("chat.html").read_bytes()
-    card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "minimoe"}
+    card = {"object": "model", "created": int(time.time()), "owned_by": "minimoe"}
     card["max_model_len"] = model.limits.max_model_len
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        cards = [{"id": name, **card} for name in (model.name, *model.aliases)]
+        return JSONResponse({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         model.check_name(name)
-        return JSONResponse(card)
+        return JSONResponse({"id": name or model.name, **card})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": __version__})
 
     @app.get("/health")
     async def health() -> Response:

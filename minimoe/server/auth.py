@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -13,11 +14,15 @@ _OPEN_PATHS = ("/", "/health")
 class RequireKey:
     """Plain ASGI, because Starlette's `BaseHTTPMiddleware` hides that a client has left."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
+    def __init__(self, app: ASGIApp, keys: str | Sequence[str], also_open: Sequence[str]) -> None:
+        self._app = app
+        self._digests = [
+            hashlib.sha256(key.encode()).digest() for key in ([keys] if isinstance(keys, str) else keys)
+        ]
+        self._open_paths = {*_OPEN_PATHS, *also_open}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._has_key(scope):
+        if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
             message = "this server needs its API key, in the header Authorization: Bearer KEY"
@@ -26,4 +31,6 @@ class RequireKey:
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         digest = hashlib.sha256(key.strip()).digest()  # so that the time tells nothing of the key's length
-        return hmac.compare_digest(digest, self._digest) and scheme.lower() == b"bearer"
+        return (
+            any(hmac.compare_digest(digest, each) for each in self._digests) and scheme.lower() == b"bearer"
+        )

@@ -14,7 +14,7 @@ from minimoe.jobs.choice import Choice
 from minimoe.jobs.job import Job
 from minimoe.server import bounds
 from minimoe.server.errors import ApiError
-from minimoe.server.metrics import Metrics
+from minimoe.server.metrics import Metrics, Timing
 from minimoe.server.process.link import EngineProcess
 from minimoe.server.process.wire import Abort
 
@@ -29,7 +29,7 @@ class Generation:
         self.request_ids = request_ids
         self.streams = streams
         self.shares_scores = job.shares_scores
-        self.last_times = [arrived] * len(request_ids)  # of each choice's latest token
+        self.timing = Timing(arrived, len(request_ids))
         self.unfinished = len(request_ids)
         self.changed: dict[Choice, None] = {}  # in the order of their news
         self.entries = 0  # tokens and logprobs gathered, if it does not stream
@@ -129,10 +129,7 @@ class Dispatcher:
     def _deliver(self, generation: Generation, choice: Choice, output: Output, now: float) -> None:
         if output.finish_reason == "error":  # a grammar may prove too complex only as it is used
             raise ApiError(400 if generation.job.build_grammar else 500, output.error or "the engine failed")
-        metrics = self.metrics
-        durations = metrics.between_tokens if choice.started else metrics.first_token
-        durations.observe(now - generation.last_times[choice.index])
-        generation.last_times[choice.index] = now
+        self.metrics.token(generation.timing, choice, output, now)
         choice.add(output)
         if not generation.streams:
             generation.count_entries(output)
@@ -143,7 +140,7 @@ class Dispatcher:
         if choice.finish_reason:
             del self._open[output.request_id]
             generation.unfinished -= 1
-            metrics.finished[choice.finish_reason] += 1
+            self.metrics.finish(generation.timing, choice, now)
             if not output.finish_reason:
                 self._engine.send(Abort([output.request_id]))
         elif generation.streams and len(choice.token_ids) > bounds.UNREAD_TOKENS:

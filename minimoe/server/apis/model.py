@@ -1,6 +1,6 @@
 """The model, as the dialects see it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minimoe.engine.limits import Limits
@@ -11,6 +11,7 @@ from minimoe.text.tokenizer import Tokenizer
 
 class ServedModel(JobFactory):
     tokenizer: Tokenizer
+    aliases: Sequence[str] = ()  # further names that a request may use
 
     def __init__(self, name: str, tokenizer: Tokenizer, limits: Limits, defaults: Mapping[str, Any]) -> None:
         super().__init__(tokenizer, limits)
@@ -18,6 +19,6 @@ class ServedModel(JobFactory):
         self.defaults = defaults  # of `SamplingParams`
 
     def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name != self.name and name not in self.aliases:
             message = f"there is no model {name!r} here: this server runs {self.name!r}"
             raise ApiError(404, message, "model_not_found", "model")

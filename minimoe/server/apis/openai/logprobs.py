@@ -9,8 +9,10 @@ from minimoe.text.tokenizer import Tokenizer
 _FLOOR = -9999.0  # JSON has no infinity
 
 
-def token_name(tokenizer: Tokenizer, token: int) -> str:
+def token_name(tokenizer: Tokenizer, token: int, as_id: bool) -> str:
     """A token's text. Part of a character is spelled out, so that two such tokens have two names."""
+    if as_id:
+        return f"token_id:{token}"
     data = tokenizer.token_bytes(token)
     try:
         return data.decode()
@@ -26,10 +28,10 @@ def top(entry: TokenLogprobs) -> list[tuple[int, float]]:
     return list(zip(entry.top_ids, map(finite, entry.top_logprobs), strict=True))
 
 
-def chat_logprobs(tokenizer: Tokenizer, entries: Iterable[TokenLogprobs]) -> list[Object]:
+def chat_logprobs(tokenizer: Tokenizer, entries: Iterable[TokenLogprobs], as_ids: bool) -> list[Object]:
     def describe(token: int, logprob: float) -> Object:
         data = list(tokenizer.token_bytes(token))
-        return {"token": token_name(tokenizer, token), "logprob": logprob, "bytes": data}
+        return {"token": token_name(tokenizer, token, as_ids), "logprob": logprob, "bytes": data}
 
     return [
         describe(entry.token_id, finite(entry.logprob)) | {"top_logprobs": [describe(*t) for t in top(entry)]}
@@ -37,11 +39,17 @@ def chat_logprobs(tokenizer: Tokenizer, entries: Iterable[TokenLogprobs]) -> lis
     ]
 
 
-def prompt_logprobs(tokenizer: Tokenizer, entries: Iterable[TokenLogprobs | None]) -> list[Object | None]:
+def prompt_logprobs(
+    tokenizer: Tokenizer, entries: Iterable[TokenLogprobs | None], as_ids: bool
+) -> list[Object | None]:
     def describe(entry: TokenLogprobs) -> Object:
         ranked = [(token, logprob, rank) for rank, (token, logprob) in enumerate(top(entry), 1)]
         return {
-            str(token): {"logprob": logprob, "rank": rank, "decoded_token": token_name(tokenizer, token)}
+            str(token): {
+                "logprob": logprob,
+                "rank": rank,
+                "decoded_token": token_name(tokenizer, token, as_ids),
+            }
             for token, logprob, rank in [(entry.token_id, finite(entry.logprob), entry.rank), *ranked]
         }
 

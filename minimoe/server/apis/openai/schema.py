@@ -29,6 +29,7 @@ _CHAT_TOOL = _shape("type", "function", type={"const": "function"}, function=_sh
 Message = Annotated[Object, WithJsonSchema(_MESSAGE)]
 ChatTool = Annotated[Object, WithJsonSchema(_CHAT_TOOL)]
 ResponsesTool = Annotated[Object, WithJsonSchema(_shape("type", type=_STRING, **_FUNCTION))]
+BadWord = Annotated[str, Field(max_length=bounds.BAD_WORD_LENGTH)]
 Mode = Literal["none", "auto", "required"]
 
 
@@ -65,12 +66,10 @@ class Sampled(Addressed):
 
     unsupported = {
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar")),
-        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "logits_processors", "cache_salt")),
-        **dict.fromkeys(
-            ("use_beam_search", "include_stop_str_in_output", "return_tokens_as_token_ids"), False
-        ),
         **dict.fromkeys(("best_of", "length_penalty"), 1),
-        "bad_words": [],
+        "logits_processors": None,
+        "use_beam_search": False,
+        "truncation_side": "left",
     }
 
     stream: bool = False
@@ -96,6 +95,12 @@ class Sampled(Addressed):
     prompt_logprobs: int | None = Field(None, ge=0)
     detokenize: bool = True
     skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    allowed_token_ids: Annotated[TokenIds, Field(max_length=bounds.ALLOWED_TOKENS)] | None = None
+    bad_words: List[BadWord] = Field(default_factory=list, max_length=bounds.BAD_WORDS)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    cache_salt: str | None = Field(None, max_length=bounds.SALT_LENGTH)
+    return_tokens_as_token_ids: bool = False
     return_token_ids: bool = False
     structured_outputs: StructuredOutputs | None = None
     response_format: ResponseFormat | None = None

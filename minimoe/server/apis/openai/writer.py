@@ -26,6 +26,7 @@ class SampledWriter(Writer):
     def __init__(self, model: ServedModel, body: Sampled, job: Job) -> None:
         super().__init__(model, job, body.stream)
         self.body = body
+        self._as_ids = body.return_tokens_as_token_ids
         self._has_extras = body.return_token_ids or not body.detokenize or body.prompt_logprobs is not None
 
     def _extras(self, choice: Choice, first: bool) -> Object:
@@ -36,7 +37,9 @@ class SampledWriter(Writer):
             if first:
                 fields["prompt_token_ids"] = choice.prompt.ids
         if self.body.prompt_logprobs is not None and first and choice.prompt.logprobs:
-            fields["prompt_logprobs"] = prompt_logprobs(self.model.tokenizer, choice.prompt.logprobs)
+            fields["prompt_logprobs"] = prompt_logprobs(
+                self.model.tokenizer, choice.prompt.logprobs, self._as_ids
+            )
         return fields
 
 
@@ -111,7 +114,9 @@ class ChatWriter(ChoicesWriter):
         if first := choice not in self._begun:  # not sooner: clients time it as the first token
             self._begun.add(choice)
             role = {"role": "assistant", "content": None if self.job.finds_calls else ""}
-            data = self._chunk(_entry(choice.index, "delta", role, None, None))
+            data = self._chunk(
+                {"index": choice.index, "delta": role, "logprobs": None, "finish_reason": None}
+            )
         if choice.pieces or choice.logprobs or choice.finish_reason or self._has_extras:
             entry = self._scored_entry(choice, "delta", _delta(choice))
             data += self._chunk(entry | self._extras(choice, first) if self._has_extras else entry)
@@ -119,12 +124,15 @@ class ChatWriter(ChoicesWriter):
         return data
 
     def _scored_entry(self, choice: Choice, key: str, message: Object) -> Object:
-        scores = self.body.logprobs and {"content": chat_logprobs(self.model.tokenizer, choice.logprobs)}
-        return _entry(choice.index, key, message, scores or None, choice.finish_reason)
+        scores = self.body.logprobs and {
+            "content": chat_logprobs(self.model.tokenizer, choice.logprobs, self._as_ids)
+        }
+        return _entry(choice, key, message, scores or None)
 
 
-def _entry(index: int, key: str, value: object, logprobs: Object | None, finish_reason: str | None) -> Object:
-    return {"index": index, key: value, "logprobs": logprobs, "finish_reason": finish_reason}
+def _entry(choice: Choice, key: str, value: object, logprobs: Object | None) -> Object:
+    entry = {"index": choice.index, key: value, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+    return entry | {"stop_reason": choice.stop_reason} if choice.finish_reason else entry
 
 
 def _delta(choice: Choice) -> Object:
@@ -181,7 +189,7 @@ class CompletionWriter(ChoicesWriter):
         if echoes:
             text = self._echoes[choice.index // self.body.n] + text
         logprobs = None if self.body.logprobs is None else self._logprobs(choice, echoes)
-        return _entry(choice.index, "text", text, logprobs, choice.finish_reason)
+        return _entry(choice, "text", text, logprobs)
 
     def _logprobs(self, choice: Choice, echoes: bool) -> Object:
         offsets = self._offsets[choice]
@@ -193,7 +201,7 @@ class CompletionWriter(ChoicesWriter):
             tokens = choice.prompt.ids + tokens
         scored = [*(choice.prompt.logprobs or () if echoes else ()), *choice.logprobs]
         return {
-            "tokens": [token_name(self.model.tokenizer, token) for token in tokens],
+            "tokens": [token_name(self.model.tokenizer, token, self._as_ids) for token in tokens],
             "token_logprobs": [finite(entry.logprob) if entry else None for entry in scored],
             "top_logprobs": [self._top(entry) if entry else None for entry in scored],
             "text_offset": starts + offsets.advance(choice.token_ids),
@@ -203,8 +211,8 @@ class CompletionWriter(ChoicesWriter):
         """Of tokens that share a name, the chosen one counts, and else the likeliest."""
         named: dict[str, float] = {}
         for token, logprob in top(entry):
-            named.setdefault(token_name(self.model.tokenizer, token), logprob)
-        return named | {token_name(self.model.tokenizer, entry.token_id): finite(entry.logprob)}
+            named.setdefault(token_name(self.model.tokenizer, token, self._as_ids), logprob)
+        return named | {token_name(self.model.tokenizer, entry.token_id, self._as_ids): finite(entry.logprob)}
 
 
 class _Offsets:

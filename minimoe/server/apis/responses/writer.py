@@ -60,7 +60,7 @@ class ResponsesWriter(SampledWriter):
                 self._extra_fields.setdefault("token_ids", []).extend(extras.pop("token_ids"))
             self._extra_fields |= extras
         if choice.logprobs:
-            self._unsent_logprobs += chat_logprobs(self.model.tokenizer, choice.logprobs)
+            self._unsent_logprobs += chat_logprobs(self.model.tokenizer, choice.logprobs, self._as_ids)
         events: list[bytes] = []
         for kind, run in groupby(choice.pieces, itemgetter(0)):
             text = "".join([text for _, text in run])
