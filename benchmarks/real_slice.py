@@ -23,8 +23,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from minimoe import kernels
 from minimoe.checkpoint.files import resolve
-from minimoe.models.attention import GQA
 from minimoe.models.batch import Batch
+from minimoe.models.mixers.attention import GQA
 from minimoe.models.parts import Linear
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -109,7 +109,15 @@ def plain(tensors: Tensors, dtype: torch.dtype) -> Tensors:
 def ours(t: Tensors, cuts: list[int]) -> Tensors:
     """The slice on minimoe's kernels, in steps that end at `cuts`."""
     device, tokens = t["input"].device, len(t["input"])
-    attention = GQA(Linear(t["qkv"]), Linear(t["out"]), t["cos_sin"], HEADS, KV_HEADS, ATTENTION_SCALE)
+    attention = GQA(
+        Linear(t["qkv"]),
+        Linear(t["out"]),
+        t["cos_sin"],
+        HEADS,
+        KV_HEADS,
+        t["cos_sin"].shape[1],
+        ATTENTION_SCALE,
+    )
     router = kernels.Router(t["router"], None, kernels.Gating(TOP_K), range(EXPERTS))
     gate_up = kernels.pack_weights(t["gate_up"], activation=kernels.SwiGLU())
     down = kernels.pack_weights(t["down"])

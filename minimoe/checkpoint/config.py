@@ -2,13 +2,28 @@
 
 import json
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from minimoe.checkpoint.files import CheckpointError
 
 _T = TypeVar("_T")
+_OUTRANKED = {
+    "rope_parameters": "rope_scaling",
+    "type": "rope_type",
+}  # a key, and the spelling read before it
+
+
+def _merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    hidden = {_OUTRANKED.get(key) for key in overrides}
+    result = {key: value for key, value in values.items() if key not in hidden}
+    for key, value in overrides.items():
+        old = result.get(key)
+        if isinstance(value, Mapping):
+            value = _merged(old if isinstance(old, dict) else {}, value)
+        result[key] = value
+    return result
 
 
 class Config:
@@ -21,6 +36,22 @@ class Config:
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Config":
+        """A copy with `overrides` laid over it. Nested objects are merged key by key."""
+        return Config(_merged(self._values, overrides), self._path, self._prefix)
+
+    def text_model(self) -> "Config":
+        """The language model's keys, which a model that also takes images keeps under `text_config`."""
+        if "text_config" not in self:
+            return self
+        text = self.section("text_config")
+        if "tie_word_embeddings" in self:
+            text.setdefaults(tie_word_embeddings=self.flag("tie_word_embeddings"))
+        return text
 
     def setdefaults(self, **defaults: Any) -> None:
         """Give the values that a family implies where its config is silent."""
@@ -66,6 +97,18 @@ class Config:
             return type(x) is list and all(type(item) is kind for item in x)
 
         return self._get(key, [], valid, f"it must be a list of {kind.__name__}")
+
+    def each_layer(self, key: str, supported: list[str], default: list[str]) -> list[str]:
+        """A list with a choice for each layer."""
+        types = self.items(key, str) or default
+        if len(types) != len(default) or not set(types) <= set(supported):
+            raise self.error(key, f"each of the {len(default)} layers needs {' or '.join(supported)}")
+        return types
+
+    def sections(self, key: str) -> dict[str, "Config"]:
+        """An object of objects."""
+        section = self.section(key)
+        return {name: section.section(name) for name in section}
 
     def section(self, key: str) -> "Config":
         values = self._get(key, {}, lambda x: type(x) is dict, "it must be an object")

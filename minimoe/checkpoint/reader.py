@@ -25,10 +25,12 @@ def _chunks(tensors: Iterable[Stored]) -> Iterator[list[_Piece]]:
         while done < tensor.nbytes:
             size = min(room, tensor.nbytes - done)
             pieces.append((tensor.path, tensor.offset + done, size))
-            done, room = done + size, room - size
+            done += size
+            room -= size
             if not room:
                 yield pieces
-                pieces, room = [], _CHUNK
+                pieces = []
+                room = _CHUNK
     if pieces:
         yield pieces
 
@@ -77,4 +79,6 @@ class Reader:
                     raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
                 if not count:
                     raise CheckpointError(f"{path} became shorter while it was being read")
-                free, offset, size = free[count:], offset + count, size - count
+                free = free[count:]
+                offset += count
+                size -= count

@@ -1,5 +1,6 @@
 """The part of a tensor's dimension that is to be read."""
 
+import itertools
 from dataclasses import dataclass
 
 
@@ -14,6 +15,12 @@ class Span:
     @staticmethod
     def of(dim: "Dim") -> "Span":
         return dim if isinstance(dim, Span) else Span(dim, 0, dim)
+
+    @staticmethod
+    def joined(*spans: "Span") -> list["Span"]:
+        """Spans of dimensions that lie end to end, as spans of the one that they make."""
+        *starts, whole = itertools.accumulate((span.whole for span in spans), initial=0)
+        return [Span(whole, at + span.start, at + span.stop) for at, span in zip(starts, spans, strict=True)]
 
     def __mul__(self, factor: int) -> "Span":
         return Span(self.whole * factor, self.start * factor, self.stop * factor)

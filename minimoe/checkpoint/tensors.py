@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,8 @@ from minimoe.checkpoint.headers import Stored
 from minimoe.checkpoint.reader import Reader
 from minimoe.checkpoint.spans import Dim, Span, held
 
-Parts = Mapping[str, tuple[Dim, ...]]  # tensor names, in order, with their shapes
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_TYPES = {**_FLOATS, "F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8}
+_TYPES = {**_FLOATS, "F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8, "I32": torch.int32}
 
 
 class Checkpoint:
@@ -31,9 +30,9 @@ class Checkpoint:
         self._reader = Reader(device)
         self._scratch_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def has(self, name: str, *, assume: bool = False) -> bool:
-        """Whether the tensor is stored, or `assume` when building from the config alone."""
-        return assume if self._headers is None else name in self._headers
+    def has(self, name: str) -> bool:
+        """Whether the tensor is known to be stored."""
+        return self._headers is not None and name in self._headers
 
     def pick(self, *names: str) -> str:
         """Of a tensor's names in different layouts, the one that is stored, or else the first."""
@@ -42,6 +41,10 @@ class Checkpoint:
     def dtype(self, name: str) -> torch.dtype | None:
         """The tensor's stored type, if it is known."""
         return _TYPES.get(self._headers[name].dtype) if self._headers and name in self._headers else None
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """The tensor's stored shape, if it is known."""
+        return self._headers[name].shape if self._headers and name in self._headers else None
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, *, scratch: bool = False) -> Tensor:
         """Allocate on the device. `scratch` is for a tensor that a GPU drops before loading ends.
@@ -60,22 +63,22 @@ class Checkpoint:
     def read(self, name: str, shape: tuple[Dim, ...], dtype: torch.dtype, *, scratch: bool = False) -> Tensor:
         """Read one tensor, converting between bf16, fp16 and float32."""
         out = self.empty(tuple(map(held, shape)), dtype, scratch=scratch)
-        self.fill(out, {name: shape})
+        self.fill(out, [(name, shape)])
         return out
 
-    def fill(self, out: Tensor, parts: Parts) -> None:
+    def fill(self, out: Tensor, shapes: Sequence[tuple[str, tuple[Dim, ...]]]) -> None:
         """Read tensors end to end into the start of the contiguous `out`: of a `Span`, only its part."""
         if self._headers is None:
             return
-        tensors = [self._take(self._headers, name, shape, out.dtype) for name, shape in parts.items()]
-        if out.is_meta:
+        tensors = [self._take(self._headers, name, shape, out.dtype) for name, shape in shapes]
+        if out.is_meta or not out.numel():
             return
         rest = out.view(-1)
-        pieces = itertools.chain.from_iterable(map(_pieces, tensors, parts.values()))
-        for dtype, group in itertools.groupby(pieces, lambda tensor: _TYPES[tensor.dtype]):
-            run = list(group)
+        pieces = itertools.chain.from_iterable(map(_pieces, tensors, (shape for _, shape in shapes)))
+        for dtype, alike in itertools.groupby(pieces, lambda tensor: _TYPES[tensor.dtype]):
+            run = list(alike)
             count = sum(tensor.nbytes for tensor in run) // dtype.itemsize
-            target, rest = rest[:count], rest[count:]
+            target, rest = rest.tensor_split([count])
             raw = target if dtype == out.dtype else self.empty((count,), dtype, scratch=True)
             self._reader.read(raw, run)
             if raw is not target:
@@ -87,7 +90,8 @@ class Checkpoint:
 
     def require_all_read(self) -> None:
         if self._headers and self._unread:
-            name, others = min(self._unread), len(self._unread) - 1
+            name = min(self._unread)
+            others = len(self._unread) - 1
             raise CheckpointError(
                 f"{self._headers[name].path} holds the unknown tensor {name}"
                 f"{f' (and {others} more)' if others else ''}, for which config.json leaves no place"
@@ -101,7 +105,8 @@ class Checkpoint:
     ) -> Stored:
         if name not in headers:
             raise CheckpointError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        tensor, shape = headers[name], tuple(dim.whole if isinstance(dim, Span) else dim for dim in dims)
+        tensor = headers[name]
+        shape = tuple(dim.whole if isinstance(dim, Span) else dim for dim in dims)
         if tensor.shape != shape:
             problem = f"has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
         elif not (tensor.dtype in _FLOATS if dtype in _FLOATS.values() else self.dtype(name) == dtype):
@@ -120,7 +125,8 @@ def _pieces(tensor: Stored, dims: tuple[Dim, ...]) -> list[Stored]:
     for axis, dim in enumerate(dims):
         if isinstance(dim, Span) and held(dim) < dim.whole:
             stride = tensor.nbytes // math.prod(tensor.shape[:axis])
-            first, size = tensor.offset + stride // dim.whole * dim.start, stride // dim.whole * held(dim)
+            first = tensor.offset + stride // dim.whole * dim.start
+            size = stride // dim.whole * held(dim)
             starts = range(first, tensor.offset + tensor.nbytes, stride) if size else ()
             return [tensor._replace(offset=start, nbytes=size) for start in starts]
     return [tensor]

@@ -1,28 +1,35 @@
 """The parts that families share, built from the tensor names and config keys that they share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from minimoe.checkpoint.config import Config
-from minimoe.checkpoint.files import CheckpointError
+from minimoe.checkpoint.formats.base import PLAIN
+from minimoe.checkpoint.formats.source import Part
 from minimoe.checkpoint.spans import Dim, Span, held
-from minimoe.checkpoint.tensors import Parts
-from minimoe.kernels.types import Gating, Router, SwiGLU
-from minimoe.models.attention import GQA, MLA
-from minimoe.models.decoder import Decoder, Layer
-from minimoe.models.feed_forward import Dense, Experts
+from minimoe.checkpoint.weights import Weights
+from minimoe.kernels.types import GEGLU, Gating, PackedWeights, Router, SwiGLU
+from minimoe.models.decoder import Decoder
+from minimoe.models.feed_forward import MLP, Experts
+from minimoe.models.layer import Layer, Mixer
+from minimoe.models.mixers.attention import GQA
+from minimoe.models.mixers.rope import Rope, read_rope
 from minimoe.models.parts import Linear, Norm
-from minimoe.models.rope import Rope, read_rope
 from minimoe.models.split import Split
-from minimoe.models.weights import FP8_BLOCK, Matrix, Weights
 
 _HEAD_ROWS = 64  # the output matrix is padded to a multiple of this, which aligns each row of logits
-_DENSE_UNIT = 8  # the kernels take widths that are multiples of this
+_WIDTH_UNIT = 8  # the kernels take widths that are multiples of this
+_MODULES = ("gate_proj", "up_proj", "down_proj")
+_ACTIVATIONS = {"silu": SwiGLU(), "swish": SwiGLU(), "gelu_pytorch_tanh": GEGLU}
 
-LayerBuilder = Callable[[int, str], tuple[GQA | MLA, Dense | Experts]]
+
+def interleaved(count: int, *sizes: int) -> list[Tensor]:
+    """Where rows are `count` rounds of pieces with these `sizes`: the indices of each kind of piece."""
+    rows = torch.arange(count * sum(sizes)).view(count, -1)
+    return [piece.flatten() for piece in rows.split(list(sizes), 1)]
 
 
 class Builder:
@@ -31,39 +38,57 @@ class Builder:
     It builds one rank's share: a dimension that `split` has cut is a `Span`, and only that part is read.
     """
 
-    def __init__(self, config: Config, weights: Weights, split: Split) -> None:
+    def __init__(self, config: Config, weights: Weights, split: Split, trunk: str) -> None:
         self.config = config
         self.split = split
         self.weights = weights
         self.checkpoint = weights.checkpoint
+        self.trunk = trunk  # the module that holds the embedding and the layers
         self.hidden = config.size("hidden_size")
-        self._ropes: dict[int, tuple[Rope, Tensor]] = {}
+        self.depth = config.size("num_hidden_layers")
+        self.norms_less_one = False  # a family sets it if its norms store their weight less one
+        self._ropes: dict[tuple[int, str | None], Rope] = {}
 
-    def rope(self, size: int) -> tuple[Rope, Tensor]:
-        """The config's RoPE for heads of `size`, and its table, which all layers share."""
-        if size not in self._ropes:
-            rope = read_rope(self.config, size)
-            self._ropes[size] = rope, rope.table(self.checkpoint.device)
-        return self._ropes[size]
+    def layer_types(self, other: str, period: int) -> list[str]:
+        """Each layer's type: `other`, or "full_attention", which by default ends each `period` layers."""
+        default = [other if (index + 1) % period else "full_attention" for index in range(self.depth)]
+        return self.config.each_layer("layer_types", [other, "full_attention"], default)
 
-    def norm(self, name: str) -> Norm:
-        return Norm(self.weights.vector(f"{name}.weight", self.hidden), self.config.number("rms_norm_eps"))
+    def rope(self, size: int, *, partial: bool = False, layer_type: str | None = None) -> Rope:
+        """The config's RoPE for heads of `size`. Layers share its table."""
+        key = size, layer_type
+        if key not in self._ropes:
+            self._ropes[key] = read_rope(self.config, size, self.checkpoint.device, partial, layer_type)
+        return self._ropes[key]
 
-    def linear(self, modules: Mapping[str, Dim], columns: Dim, *, bias: bool = False) -> Linear:
-        """One product for modules that share an input, given with their rows."""
-        matrix = self.weights.projection(modules, columns)
-        return self.weights.linear(matrix, self.weights.bias(modules) if bias else None)
+    def norm(self, name: str, size: Dim | None = None, dtype: torch.dtype | None = None) -> Norm:
+        dtype = torch.float32 if self.norms_less_one else dtype  # bf16 would round the sum
+        weight = self.weights.vector(f"{name}.weight", size or self.hidden, dtype)
+        if self.norms_less_one and not weight.is_meta:
+            weight += 1
+        return Norm(weight, self.config.number("rms_norm_eps"))
 
-    def output(self, name: str, columns: Span, *, bias: bool) -> Linear:
-        """The product that ends attention. The ranks' results are summed, so only the first adds the bias."""
-        if self.weights.quantization == "fp8" and columns.whole > FP8_BLOCK:
+    def linear(
+        self, parts: Sequence[Part], bias: Tensor | None = None, order: Tensor | None = None
+    ) -> Linear:
+        """One product for parts that share an input. `order` rearranges their rows, and the bias."""
+        matrix = self.weights.matrix(parts, lasting=order is None)
+        if order is not None:
+            matrix = matrix.map(lambda rows: self.weights.reorder(rows, order))
+            bias = None if bias is None else self.weights.reorder(bias, order)
+        if matrix.format == PLAIN:  # it stays as it is, for cuBLAS
+            return Linear(matrix.values, bias)
+        return Linear(self.weights.pack(matrix, 1, None if bias is None else bias[None]))
+
+    def output(self, name: str, columns: Span, *, bias: bool = False) -> Linear:
+        """The product that ends a mixer. The ranks' results are summed, so only the first adds the bias."""
+        part = Part(f"{name}.weight", self.hidden, columns)
+        if (block := self.weights.format(part).block) < columns.whole:
             self.split.demand(
-                lambda size: (
-                    size == 1 or FP8_BLOCK % (part := columns.whole / size) == 0 or part % FP8_BLOCK == 0
-                ),
-                "a rank's heads would start within one FP8 block and end in another",
+                lambda size: size == 1 or block % (own := columns.whole / size) == 0 or own % block == 0,
+                f"a rank's heads would start within one quantised block of {block} and end in another",
             )
-        return self.linear({name: self.hidden}, columns, bias=bias and self.split.rank == 0)
+        return self.linear([part], self.weights.bias([part]) if bias and self.split.rank == 0 else None)
 
     def attention(
         self,
@@ -74,8 +99,15 @@ class Builder:
         qk_norm: Literal["head", "projection"] | None = None,
         clip: float | None = None,
         sinks: bool = False,
+        gated: bool = False,
+        keys_are_values: bool = False,
+        output_bias: bool = True,
+        partial_rope: bool = False,
+        layer_type: str | None = None,
+        config: Config | None = None,
     ) -> GQA:
-        config, vector = self.config, self.weights.vector
+        """`config` is for a layer whose heads differ from the model's."""
+        config = config or self.config
         heads = config.size("num_attention_heads")
         kv_heads = config.size("num_key_value_heads", heads)
         if heads % kv_heads:
@@ -83,39 +115,63 @@ class Builder:
         size = config.size("head_dim", self.hidden // heads)
         if size % 2:
             raise config.error(config.pick("head_dim", "hidden_size"), "RoPE needs heads of an even size")
+        rope = self.rope(size, partial=partial_rope, layer_type=layer_type)
+        own = self.split.heads(heads)
+        own_kv = self.split.kv_heads(kv_heads)
+
+        rows = {"q": own * (2 * size if gated else size), "k": own_kv * size, "v": own_kv * size}
+        projections = "qk" if keys_are_values else "qkv"
+        parts = [Part(f"{name}.{x}_proj.weight", rows[x], self.hidden) for x in projections]
+        order = None
+        if gated:  # each head's gates follow its queries, and belong at the end
+            queries, gates = interleaved(held(own), size, size)
+            others = torch.arange(parts[0].height, sum(part.height for part in parts))
+            order = torch.cat([queries, others, gates])
         bias = config.flag("attention_bias")
-        own, own_kv = self.split.heads(heads), self.split.kv_heads(kv_heads)
-        rows = {"q": own * size, "k": own_kv * size, "v": own_kv * size}
-        q_norm, k_norm = (
-            vector(f"{name}.{x}_norm.weight", size if qk_norm == "head" else rows[x]) if qk_norm else None
-            for x in "qk"
-        )
+
+        def norm(x: str) -> Tensor | None:
+            return (
+                self.norm(f"{name}.{x}_norm", size if qk_norm == "head" else rows[x]).weight
+                if qk_norm
+                else None
+            )
+
         return GQA(
-            cos_sin=self.rope(size)[1],
-            qkv=self.linear({f"{name}.{x}_proj": rows[x] for x in "qkv"}, self.hidden, bias=bias),
-            out=self.output(f"{name}.o_proj", own * size, bias=bias),
+            qkv=self.linear(parts, self.weights.bias(parts) if bias else None, order),
+            out=self.output(f"{name}.o_proj", own * size, bias=bias and output_bias),
+            cos_sin=rope.cos_sin,
             heads=held(own),
             kv_heads=held(own_kv),
+            head_dim=size,
             scale=size**-0.5 if scale is None else scale,
+            rotary_dim=None if rope.cos_sin.shape[1] == size else rope.rotary_dim,
             window=window,
-            sinks=vector(f"{name}.sinks", own, torch.float32) if sinks else None,
-            q_norm=q_norm,
-            k_norm=k_norm,
+            sinks=self.weights.vector(f"{name}.sinks", own, torch.float32) if sinks else None,
+            q_norm=norm("q"),
+            k_norm=norm("k"),
             eps=config.number("rms_norm_eps"),
             clip=clip,
+            gated=gated,
+            keys_are_values=keys_are_values,
             communicator=self.split.communicator if qk_norm == "projection" else None,
         )
 
-    def dense(self, name: str, inner: int) -> Dense:
-        unit = FP8_BLOCK if self.weights.quantization == "fp8" and inner > FP8_BLOCK else _DENSE_UNIT
-        gate_up, down = self._mlp(name, self.split.deal(inner, "columns of a dense layer", unit))
-        return Dense(self.weights.pack(gate_up.stack(1), None, SwiGLU()), self.weights.pack(down.stack(1)))
+    def dense(self, name: str, inner: int) -> MLP:
+        format = self.weights.format(Part(f"{name}.down_proj.weight", self.hidden, inner))
+        unit = max(format.block if format.block < inner else format.grain, _WIDTH_UNIT)
+        return self._stack(*self._mlps([(name, self.split.deal(inner, "columns of a dense layer", unit))]), 1)
 
-    def router(self, name: str, count: int, gating: Gating, *, bias: bool = False) -> Router:
-        """A router over `count` experts."""
+    def router(
+        self, name: str, count: int, gating: Gating, *, bias: bool = False, shared_gate: str | None = None
+    ) -> Router:
+        """A router over `count` experts. `shared_gate` names the module that weighs the shared expert."""
         if gating.k > (reachable := count // gating.groups * gating.top_groups):
-            raise self.config.error("num_experts_per_tok", f"a token can reach only {reachable} experts")
-        weight = self.weights.plain({f"{name}.weight": (count, self.hidden)})
+            key = self.config.pick("top_k_experts", "num_experts_per_tok")
+            raise self.config.error(key, f"a token can reach only {reachable} experts")
+        parts = [Part(f"{name}.weight", count, self.hidden)]
+        if shared_gate:
+            parts.append(Part(f"{shared_gate}.weight", 1, self.hidden))
+        weight = self.weights.plain(parts)
         offsets = self.weights.vector(f"{name}.bias", count) if bias else None
         if offsets is not None and offsets.dtype != weight.dtype:
             weight = weight.to(offsets.dtype)
@@ -127,103 +183,105 @@ class Builder:
         router: Router,
         inner: int,
         *,
-        modules: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        modules: tuple[str, str, str] = _MODULES,
         fused: tuple[str, str] | None = None,
         shared: str | None = None,
+        shared_inner: int | None = None,
     ) -> Experts:
-        """SwiGLU experts, stored one by one as `modules` or in two `fused` stacks, gate rows before up rows.
+        """Experts stored one by one as `modules`, or in two `fused` stacks with gate rows before up rows.
 
-        The MLP named `shared` is cut into `router.gating.shared` more experts of the same size.
+        The MLP named `shared` is the sum of `router.gating.shared` more experts, each with a slice of its
+        width: `shared_inner` columns, or as many as the others have.
         """
-        count, hidden = len(router.weight), self.hidden
-        own = Span(count + router.gating.shared, router.held.start, router.held.stop)
-        routed, extra = own.within(0, count), own.within(count, router.gating.shared)
-        stacks = fused or (f"{name}.gate_up_proj", f"{name}.down_proj")
-        gate_up: Parts = {stacks[0]: (routed, 2 * inner, hidden)}
-        down: Parts = {stacks[1]: (routed, hidden, inner)}
-        if not fused and not any(map(self.checkpoint.has, stacks)):
-            # A rank that has only shared experts reads no row of expert 0, which still gives the format.
-            numbers, each = routed.indices or [0], Span(1, 0, min(held(routed), 1))
-            gate_up = {f"{name}.{e}.{m}.weight": (each * inner, hidden) for e in numbers for m in modules[:2]}
-            down = {f"{name}.{e}.{modules[2]}.weight": (each * hidden, inner) for e in numbers}
-        first = self.weights.matrix(gate_up, spare_rows=held(extra) * 2 * inner).stack(held(own))
-        second = self.weights.matrix(down, spare_rows=held(extra) * hidden).stack(held(own))
-        if shared and held(extra):
-            self._append_shared(shared, extra, first, second)
-        return Experts(router, self.weights.pack(first, None, SwiGLU()), self.weights.pack(second))
+        own = Span(router.experts + router.gating.shared, router.held.start, router.held.stop)
+        routed = own.within(0, router.experts)
+        extra = own.within(router.experts, router.gating.shared)
+        fused = fused or (f"{name}.gate_up_proj", f"{name}.down_proj")
+        gate_up = [Part(fused[0], 2 * inner, self.hidden, (routed,))]
+        down = [Part(fused[1], self.hidden, inner, (routed,))]
+        if not any(
+            self.checkpoint.has(part.tensor(self.weights.format(part).key)) for part in gate_up + down
+        ):
+            gate_up, down = self._mlps([(f"{name}.{e}", inner) for e in routed.indices], modules)
+        if not shared or not held(extra):
+            return Experts(router, self._stack(gate_up, down, held(routed)))
+
+        slices = [Span(extra.whole, e, e + 1) * (shared_inner or inner) for e in extra.indices]
+        shared_gate_up, shared_down = self._mlps([(shared, span) for span in slices])
+        if not held(routed):
+            return Experts(router, self._stack(shared_gate_up, shared_down, held(extra)))
+        formats = [self.weights.format(parts[0]) for parts in (gate_up, down, shared_gate_up, shared_down)]
+        if formats[:2] == formats[2:] and held(slices[0]) == inner:
+            return Experts(router, self._stack(gate_up + shared_gate_up, down + shared_down, held(own)))
+        apart = self._stack(shared_gate_up, shared_down, held(extra))
+        return Experts(router, self._stack(gate_up, down, held(routed)), apart)
+
+    def layer(self, name: str, mixer: Mixer, feed_forward: MLP | Experts, *, scale: float = 1.0) -> Layer:
+        before = self.norm(f"{name}.input_layernorm")
+        between = self.norm(f"{name}.post_attention_layernorm")
+        return Layer(before, mixer, between, feed_forward, scale, self.split.communicator)
 
     def decoder(
         self,
-        layer: LayerBuilder,
+        layer: Callable[[int, str], Layer],
         *,
         embedding_scale: float = 1.0,
-        residual_scale: float = 1.0,
         logits_scale: float = 1.0,
+        logits_cap: float | None = None,
     ) -> Decoder:
-        """Build the model. `layer(index, name)` gives a layer's attention and feed-forward."""
-        config, checkpoint = self.config, self.checkpoint
-        config.choice("hidden_act", ["silu", "swish"], "silu")
-        layers = []
-        for index in range(config.size("num_hidden_layers")):
-            name = f"model.layers.{index}"
-            attention, feed_forward = layer(index, name)
-            before, between = (
-                self.norm(f"{name}.input_layernorm"),
-                self.norm(f"{name}.post_attention_layernorm"),
-            )
-            layers.append(Layer(before, attention, between, feed_forward))
-
-        norm = self.norm("model.norm")
+        """Build the model around the layers that `layer(index, name)` gives."""
+        layers = [layer(index, f"{self.trunk}.layers.{index}") for index in range(self.depth)]
+        norm = self.norm(f"{self.trunk}.norm")
         if logits_scale != 1 and not norm.weight.is_meta:  # folded in here, it costs no pass over the logits
             norm = Norm(norm.weight.float() * logits_scale, norm.eps)
-
-        vocab = config.size("vocab_size")
+        vocab = self.config.size("vocab_size")
         embedding, head = self._token_matrices(vocab)
-        checkpoint.skip(r"lm_head\.weight|.*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
-        for index in range(config.size("num_nextn_predict_layers", 0, least=0)):
-            checkpoint.skip(rf"model\.layers\.{len(layers) + index}\..*")
-        scales = embedding_scale, residual_scale
+
+        self.checkpoint.skip(r".*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
+        predictors = self.config.size(
+            self.config.pick("num_nextn_predict_layers", "num_mtp_layers"), 0, least=0
+        )
+        for index in range(self.depth, self.depth + predictors):
+            self.checkpoint.skip(rf"{self.trunk}\.layers\.{index}\..*")
         return Decoder(
-            embedding, layers, norm, head, vocab, self.weights.dtype, *scales, self.split.communicator
+            embedding,
+            layers,
+            norm,
+            head,
+            vocab_size=vocab,
+            max_positions=min(len(rope.cos_sin) for rope in self._ropes.values()),
+            dtype=self.weights.dtype,
+            embedding_scale=embedding_scale,
+            logits_cap=logits_cap,
+            communicator=self.split.communicator,
         )
 
-    def _token_matrices(self, vocab: int) -> tuple[Tensor, Tensor]:
+    def _token_matrices(self, vocab: int) -> tuple[Tensor, Tensor | PackedWeights]:
         """The whole embedding, and this rank's rows of the output matrix: as many as any other rank's."""
-        rank, size = self.split.rank, self.split.size
-        rows = -(-vocab // (size * _HEAD_ROWS)) * _HEAD_ROWS
-        own = Span(size, rank, rank + 1) * rows
-
-        def read(name: str, span: Dim, padded: int) -> Tensor:
-            matrix = self.weights.plain({name: (span, self.hidden)}, spare_rows=padded - held(span))
-            matrix[held(span) :].zero_()
-            return matrix
-
-        names = "model.embed_tokens.weight", "lm_head.weight"
+        rows = -(-vocab // (self.split.size * _HEAD_ROWS)) * _HEAD_ROWS
+        own = Span(self.split.size, self.split.rank, self.split.rank + 1) * rows
+        embedding = Part(f"{self.trunk}.embed_tokens.weight", vocab, self.hidden)
+        head = Part("lm_head.weight", own.within(0, vocab), self.hidden)
         if self.config.flag("tie_word_embeddings"):
-            embedding = read(self.checkpoint.pick(*names), vocab, own.whole)
-            return embedding, embedding if size == 1 else embedding[own.start : own.stop]
-        head = read(names[1], own.within(0, vocab), rows)
-        return read(names[0], vocab, vocab), head
+            embedding = embedding._replace(name=self.checkpoint.pick(embedding.name, head.name))
+            both = self.weights.plain([embedding], spare_rows=own.whole - vocab)
+            self.checkpoint.skip(r"lm_head\.(?!bias).*")
+            return both, both if self.split.size == 1 else both[own.start : own.stop]
+        matrix = self.weights.matrix([head], spare_rows=rows - head.height, lasting=True)
+        packed = matrix.values if matrix.format == PLAIN else self.weights.pack(matrix)
+        return self.weights.plain([embedding]), packed
 
-    def _mlp(self, name: str, inner: Dim) -> tuple[Matrix, Matrix]:
-        gate_up = self.weights.matrix(
-            {f"{name}.{x}_proj.weight": (inner, self.hidden) for x in ("gate", "up")}
-        )
-        return gate_up, self.weights.matrix({f"{name}.down_proj.weight": (self.hidden, inner)})
+    def _mlps(
+        self, widths: Sequence[tuple[str, Dim]], modules: tuple[str, str, str] = _MODULES
+    ) -> tuple[list[Part], list[Part]]:
+        """The parts of the two products of MLPs, which are given by name and inner width."""
+        gate_up = [
+            Part(f"{name}.{x}.weight", inner, self.hidden) for name, inner in widths for x in modules[:2]
+        ]
+        return gate_up, [Part(f"{name}.{modules[2]}.weight", self.hidden, inner) for name, inner in widths]
 
-    def _append_shared(self, name: str, own: Span, gate_up: Matrix, down: Matrix) -> None:
-        """A wide MLP is the sum of narrow ones, each with a slice of its inner width."""
-        count, inner = held(own), down.values.shape[2]
-        wide_gate_up, wide_down = self._mlp(name, own * inner)
-        pairs = (wide_gate_up, gate_up), (wide_down, down)
-        if any((wide.scales is None) != (stack.scales is None) for wide, stack in pairs):
-            raise CheckpointError(f"{name} and the routed experts must both be FP8, or neither")
-        if down.scales is not None and own.whole > 1 and inner % FP8_BLOCK:
-            raise CheckpointError(f"{name} cannot be cut into experts of {inner}: FP8 blocks would be split")
-        for stack, wide in zip(gate_up, wide_gate_up, strict=True):
-            if stack is not None and wide is not None:
-                halves = stack[-count:].unflatten(1, (2, -1)).transpose(0, 1)
-                self.weights.copy(halves, wide.view(halves.shape))
-        for stack, wide in zip(down, wide_down, strict=True):
-            if stack is not None and wide is not None:
-                self.weights.copy(stack[-count:], wide.unflatten(1, (count, -1)).transpose(0, 1))
+    def _stack(self, gate_up: Sequence[Part], down: Sequence[Part], count: int) -> MLP:
+        key = self.config.pick("hidden_activation", "hidden_act")
+        activation = _ACTIVATIONS[self.config.choice(key, _ACTIVATIONS, "silu")]
+        first = self.weights.pack(self.weights.matrix(gate_up), count, None, activation)
+        return MLP(first, self.weights.pack(self.weights.matrix(down), count))

@@ -1,69 +1,53 @@
-"""A layer's feed-forward half: dense, or a mixture of experts.
-
-Both fuse with the residual additions and norms on either side of them. So each takes the attention's
-result `x`, not yet added to `residual`, and returns the next layer's normed input and the new residual.
-`scale` multiplies whatever is added to the residual. In a split model, each rank computes a part of the
-result, and `communicator` sums the parts before that addition.
-"""
+"""A layer's feed-forward: one MLP, or a mixture of experts. A rank computes its own part of the sum."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from minimoe import kernels
-from minimoe.kernels.types import PackedWeights, Router
-from minimoe.models.communicator import Communicator
-from minimoe.models.parts import Norm
+from minimoe.kernels.types import PackedWeights, Router, RowOrder
 
 
 @dataclass(frozen=True)
-class Dense:
+class MLP:
+    """Two products with a gated activation between them: of one MLP, or of a stack of experts."""
+
     gate_up: PackedWeights
     down: PackedWeights
 
-    def __call__(
-        self,
-        x: Tensor,
-        residual: Tensor,
-        before: Norm,
-        after: Norm,
-        scale: float,
-        live: Tensor,
-        communicator: Communicator | None,
-    ) -> tuple[Tensor, Tensor]:
-        x, residual = kernels.add_rms_norm(x, residual, before.weight, before.eps, scale=scale)
-        x = kernels.grouped_linear(x, self.gate_up, prefetch=True)
-        x = kernels.grouped_linear(x, self.down, prefetch=True)
-        return kernels.add_rms_norm(
-            communicator.sum(x) if communicator else x, residual, after.weight, after.eps, scale=scale
-        )
+    def __call__(self, x: Tensor, offsets: Tensor | None = None, source: Tensor | None = None) -> Tensor:
+        # For experts, the first product must lack prefetch. It is the launch that waits for the router, whose
+        # offsets and weights the second product and the final sum read ahead of their own waits.
+        x = kernels.grouped_linear(
+            x, self.gate_up, offsets, source, prefetch=offsets is None
+        )  # [rows, inner]
+        return kernels.grouped_linear(x, self.down, offsets, prefetch=True)  # [rows, hidden]
+
+
+class Choices(NamedTuple):
+    """The experts' results before their weighted sum, as `kernels.unpermute` takes them."""
+
+    rows: Tensor  # [tokens * choices, hidden], sorted by expert
+    places: Tensor  # [tokens, choices]: each choice's row
+    weights: Tensor  # [tokens, choices]
 
 
 @dataclass(frozen=True)
 class Experts:
     router: Router
-    gate_up: PackedWeights  # one group an expert; shared experts follow the routed ones
-    down: PackedWeights
+    stack: MLP  # this rank's experts; shared ones follow the routed ones
+    apart: MLP | None = None  # the shared experts instead, if their width or format is not the others'
 
-    def __call__(
-        self,
-        x: Tensor,
-        residual: Tensor,
-        before: Norm,
-        after: Norm,
-        scale: float,
-        live: Tensor,
-        communicator: Communicator | None,
-    ) -> tuple[Tensor, Tensor]:
-        x, residual, weights, order = kernels.add_norm_route(
-            x, residual, before.weight, before.eps, self.router, scale=scale, live=live, prefetch=True
-        )
-        # No prefetch: this launch must wait for the router, since the later ones read its results early.
-        x = kernels.grouped_linear(x, self.gate_up, order.offsets, order.source)
-        x = kernels.grouped_linear(x, self.down, order.offsets, prefetch=True)
-        if communicator:
-            x = communicator.sum(kernels.unpermute(x, order.rows, weights))
-            return kernels.add_rms_norm(x, residual, after.weight, after.eps, scale=scale)
-        return kernels.unpermute_add_rms_norm(
-            x, order.rows, weights, residual, after.weight, after.eps, scale=scale, prefetch=True
-        )
+    def __call__(self, x: Tensor, weights: Tensor, order: RowOrder) -> list[Choices]:
+        """The results of each stack."""
+        if self.apart is None:
+            return [Choices(self.stack(x, order.offsets, order.source), order.rows, weights)]
+        count = self.stack.down.shape[0]
+        k = self.router.gating.k
+        routed = self.stack(x, order.offsets[: count + 1], order.source)
+        shared = self.apart(x, order.offsets[count:], order.source)
+        return [
+            Choices(routed, order.rows[:, :k], weights[:, :k]),
+            Choices(shared, order.rows[:, k:], weights[:, k:]),
+        ]

@@ -1,24 +1,33 @@
-"""From a folder to a decoder on a device."""
+"""From a folder to a decoder on a device.
+
+Each function takes `overrides`, which are laid over config.json.
+"""
 
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from minimoe.checkpoint.config import Config
 from minimoe.checkpoint.files import read_json
+from minimoe.checkpoint.formats.fp8 import Fp8Blocks
+from minimoe.checkpoint.formats.schemes import read_quantization
 from minimoe.checkpoint.headers import Stored, read_headers
 from minimoe.checkpoint.tensors import Checkpoint
+from minimoe.checkpoint.weights import Weights
 from minimoe.models.builder import Builder
 from minimoe.models.communicator import Communicator
 from minimoe.models.decoder import Decoder
 from minimoe.models.families import FAMILIES
 from minimoe.models.fit import require_room
 from minimoe.models.split import Split
-from minimoe.models.weights import Weights, read_quantization
 
+Overrides = Mapping[str, Any] | None
 _META = torch.device("meta")
+_TRUNKS = ("model.language_model", "model")  # what holds the layers, with a vision tower and without
+_OUTER_KEYS = ("model_type", "text_config", "quantization_config")  # read outside `text_config`
 
 
 def load_model(
@@ -28,48 +37,49 @@ def load_model(
     communicator: Communicator | None = None,
     *,
     fp8_activations: bool = False,
+    overrides: Overrides = None,
 ) -> Decoder:
     """Load a checkpoint, having checked all of it first. On "meta", build from config.json alone.
 
     `dtype` is that of activations and the cache: bfloat16 by default, or float32 on the CPU. With a
     `communicator`, of a size that `check_split` allows, only this rank's share is read.
     """
-    folder, dtype = Path(folder), dtype or torch.bfloat16
+    dtype = dtype or torch.bfloat16
     if dtype != torch.bfloat16 and (dtype != torch.float32 or device.type == "cuda"):
         supported = "bfloat16" if device.type == "cuda" else "bfloat16 or float32"
         raise ValueError(
             f"dtype must be {supported} on {device.type}, not {str(dtype).removeprefix('torch.')}"
         )
-    *_, quantization = _read_config(folder)  # an unsupported family is a better message than a missing file
-    if fp8_activations and quantization != "fp8":
-        raise ValueError(f"fp8_activations needs an FP8 checkpoint, and {folder} holds none")
+    model = _Model(Path(folder), overrides, dtype)  # a bad config is a better message than a missing file
+    if fp8_activations and not any(isinstance(format, Fp8Blocks) for format in model.quantization.formats):
+        raise ValueError(
+            f"fp8_activations needs an FP8 checkpoint with block scales, and {folder} holds none"
+        )
+    own = Split(communicator)
     if device.type == "meta":
-        return _build(folder, None, device, dtype, Split(communicator), fp8_activations=fp8_activations)
-    headers = read_headers(folder)
+        return model.build(device, own, fp8_activations=fp8_activations)
 
-    def survey(split: Split) -> int:
-        return _build(folder, headers, _META, dtype, split, survey=True).nbytes
-
-    whole, own = Split(None), Split(communicator)
-    nbytes = survey(whole)  # checks the other ranks' tensors too
-    wider = ((n, survey(Split(Communicator(0, n)))) for n in whole.sizes() if n > own.size)
-    require_room(survey(own) if communicator else nbytes, device, wider)
-    decoder = _build(folder, headers, device, dtype, own, fp8_activations=fp8_activations)
+    model.headers = read_headers(model.folder)
+    whole = Split(None)
+    nbytes = model.survey(whole)  # checks the other ranks' tensors too
+    wider = ((n, model.survey(Split(Communicator(0, n)))) for n in whole.sizes() if n > own.size)
+    require_room(model.survey(own) if communicator else nbytes, device, wider)
+    decoder = model.build(device, own, fp8_activations=fp8_activations)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
     return decoder
 
 
-def check_config(folder: Path) -> None:
+def check_config(folder: Path, overrides: Overrides = None) -> None:
     """Raise `CheckpointError` if config.json describes a model that cannot run."""
-    _build(folder, None, _META, torch.bfloat16, Split(None), survey=True)
+    _Model(folder, overrides).survey(Split(None))
 
 
-def check_split(folder: Path, size: int, cards: int | None = None) -> None:
+def check_split(folder: Path, size: int, cards: int | None = None, overrides: Overrides = None) -> None:
     """Raise `ValueError` unless the model can be split over `size` ranks, on as many of `cards` GPUs."""
     split = Split(None)
-    _build(folder, None, _META, torch.bfloat16, split, survey=True)
+    _Model(folder, overrides).survey(split)
     objection = split.objection(size)
     if cards is not None and size > cards:
         objection = f"torch finds {cards} CUDA device{'s' * (cards != 1)}"
@@ -78,25 +88,35 @@ def check_split(folder: Path, size: int, cards: int | None = None) -> None:
         raise ValueError(f"tensor_parallel_size is {size}, but {objection}; sizes that work: {sizes}")
 
 
-def _read_config(folder: Path) -> tuple[Config, str, str | None]:
-    config = Config(read_json(folder / "config.json"), folder / "config.json")
-    return config, config.choice("model_type", sorted(FAMILIES)), read_quantization(config)
+class _Model:
+    """A checkpoint's config, from which decoders are built. With `headers`, they use its tensors."""
 
+    def __init__(self, folder: Path, overrides: Overrides, dtype: torch.dtype = torch.bfloat16) -> None:
+        overrides = overrides or {}
+        config = Config(read_json(folder / "config.json"), folder / "config.json").overridden(overrides)
+        self.folder = folder
+        self.headers: Mapping[str, Stored] | None = None
+        self._family = FAMILIES[config.choice("model_type", sorted(FAMILIES))]
+        inner = {key: value for key, value in overrides.items() if key not in _OUTER_KEYS}
+        self._config = config.text_model().overridden(inner)
+        self.quantization = read_quantization(
+            config if "quantization_config" in config else self._config, folder
+        )
+        self._trunks = _TRUNKS if "text_config" in config else _TRUNKS[::-1]
+        self._dtype = dtype
 
-def _build(
-    folder: Path,
-    headers: Mapping[str, Stored] | None,
-    device: torch.device,
-    dtype: torch.dtype,
-    split: Split,
-    *,
-    survey: bool = False,
-    fp8_activations: bool = False,
-) -> Decoder:
-    config, family, quantization = _read_config(folder)
-    with contextlib.closing(Checkpoint(folder, headers, device)) as checkpoint:
-        weights = Weights(checkpoint, dtype, quantization, survey, fp8_activations)
-        decoder = FAMILIES[family](Builder(config, weights, split))
-        if split.size == 1:
-            checkpoint.require_all_read()
-    return decoder
+    def survey(self, split: Split) -> int:
+        """Check all that can be checked without reading a weight, and return the bytes of a share."""
+        return self.build(_META, split, survey=True).nbytes
+
+    def build(
+        self, device: torch.device, split: Split, *, survey: bool = False, fp8_activations: bool = False
+    ) -> Decoder:
+        with contextlib.closing(Checkpoint(self.folder, self.headers, device)) as checkpoint:
+            weights = Weights(checkpoint, self._dtype, self.quantization, survey, fp8_activations)
+            norm = checkpoint.pick(*(f"{trunk}.norm.weight" for trunk in self._trunks))
+            decoder = self._family(Builder(self._config, weights, split, norm.removesuffix(".norm.weight")))
+            if split.size == 1:
+                checkpoint.skip(self.quantization.spares)
+                checkpoint.require_all_read()
+        return decoder

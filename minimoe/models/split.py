@@ -11,16 +11,17 @@ class Split:
 
     def __init__(self, communicator: Communicator | None) -> None:
         self.communicator = communicator
-        self.rank, self.size = (communicator.rank, communicator.size) if communicator else (0, 1)
+        self.rank = communicator.rank if communicator else 0
+        self.size = communicator.size if communicator else 1
         self._demands: dict[str, Callable[[int], bool]] = {}
         self._most = 1
 
     def demand(self, works: Callable[[int], bool], otherwise: str) -> None:
         self._demands[otherwise] = works
 
-    def heads(self, count: int) -> Span:
-        self.demand(lambda size: count % size == 0, f"the {count} attention heads do not divide evenly")
-        self._most = count
+    def heads(self, count: int, name: str = "attention heads") -> Span:
+        self.demand(lambda size: count % size == 0, f"the {count} {name} do not divide evenly")
+        self._most = max(self._most, count)
         return self._cut(count)
 
     def kv_heads(self, count: int) -> Span:

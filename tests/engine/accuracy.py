@@ -1,6 +1,7 @@
 """The bf16 accuracy bound, over every way in which the engine can come to a token."""
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -73,6 +74,21 @@ def entries(answer):
 
 def check_accuracy(folder, device, long):
     check_answers(folder, device, scenarios(folder, device, long))
+
+
+def check_long_prompt(folder, device, length):
+    """A prompt in one step and in chunks that end off the multiples of 64, and the decoding after it."""
+    answers = {}
+    for name, budget in ("one step", length), ("chunks", length // 8):
+        engine = start(
+            folder, device=device, max_num_seqs=1, max_num_batched_tokens=budget, kv_cache_tokens=2 * length
+        )
+        prompt = random.Random(0).choices(range(engine.limits.vocab_size), k=length)
+        params = SamplingParams(max_tokens=200, seed=0, logprobs=TOP, prompt_logprobs=TOP, ignore_eos=True)
+        [answer] = run(engine, [(prompt, params)])
+        engine.close()
+        answers |= {name: [answer], f"after {name}": [replace(answer, prompt_logprobs=None)]}
+    check_answers(folder, device, answers)
 
 
 def check_answers(folder, device, answers):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from minimoe.kernels.types import PAGE_SIZE
-from minimoe.models.batch import Batch
+from minimoe.models.batch import Batch, StateRows, StateSpec
 from minimoe.models.loader import load_model
 
 IDS = torch.randint(0, 515, (70,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -16,7 +16,7 @@ IDS = torch.randint(0, 515, (70,), generator=torch.Generator().manual_seed(0)).t
 
 @torch.inference_mode()
 def logprobs(decoder, ids=IDS, cuts=(), padding=0):
-    """Feed `ids` in steps that end at `cuts`, through scattered pages of a cache full of NaN."""
+    """Feed `ids` in steps that end at `cuts`, through scattered pages and states, in a cache full of NaN."""
     device = decoder.device
 
     def ints(values):
@@ -24,9 +24,11 @@ def logprobs(decoder, ids=IDS, cuts=(), padding=0):
 
     pages = list(range(2 * (len(ids) // PAGE_SIZE) + 1, 0, -2))
     specs = decoder.cache_specs
-    groups = list(dict.fromkeys(specs))
+    tables = [spec for spec in dict.fromkeys(specs) if not isinstance(spec, StateSpec)]
     caches = [
         torch.full((pages[0] + 1, *spec.page_shape), torch.nan, dtype=decoder.dtype, device=device)
+        if spec in tables
+        else torch.full((3, spec.size), torch.nan, device=device)
         for spec in specs
     ]
     logits = []
@@ -40,9 +42,10 @@ def logprobs(decoder, ids=IDS, cuts=(), padding=0):
             lengths=ints([end]),
             slots=ints([0]),
             prefill=end - start > 1,
-            page_tables=[ints([pages])] * len(groups),
-            locations=[ints(locations + [-1] * padding)] * len(groups),
-            layer_tables=[groups.index(spec) for spec in specs],
+            page_tables=[ints([pages])] * len(tables),
+            locations=[ints(locations + [-1] * padding)] * len(tables),
+            layer_tables=[tables.index(spec) if spec in tables else -1 for spec in specs],
+            states=StateRows(ints([2]), ints([2]), ints([-1] * (end - start + padding))),
         )
         logits.append(decoder.logits(decoder.forward(batch, caches)[: end - start]))
     return torch.cat(logits).log_softmax(-1).cpu()

@@ -7,6 +7,17 @@ from tests.checkpoints import FAMILIES, YARN, load_reference, reference_logprobs
 from tests.models.driver import IDS, load, logprobs
 
 GROUPED = {"topk_method": "group_limited_greedy", "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+EVEN = {"mscale": 1.0, "mscale_all_dim": 1.0}
+MROPE = {"rope_type": "default", "rope_theta": 1e7, "mrope_interleaved": True, "mrope_section": [1, 1, 1]}
+GEMMA_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    "full_attention": {
+        "rope_type": "proportional",
+        "rope_theta": 3e3,
+        "partial_rotary_factor": 0.35,
+        "factor": 2.0,
+    },
+}
 SWITCHES = {
     **{family: (family, {}) for family in FAMILIES},
     "granite-tied": ("granitemoe", {"tie_word_embeddings": True}),
@@ -42,6 +53,39 @@ SWITCHES = {
     "v3-halves": ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False}),
     "v3-bias": ("deepseek_v3", {"attention_bias": True}),
     "v3-fp8": ("deepseek_v3", {"fp8": True, "gpu": True}),
+    "v3-fp8-rotary-across-blocks": (
+        "deepseek_v3",
+        {"fp8": True, "qk_nope_head_dim": 52, "n_shared_experts": 2},
+    ),
+    "kimi": (
+        "deepseek_v3",
+        {"model_type": "kimi_k2", "rope_scaling": YARN | {"beta_fast": 1.0, "beta_slow": 1.0, **EVEN}},
+    ),
+    "lite-halves": ("glm4_moe_lite", {"rope_interleave": False, "q_lora_rank": None}),
+    "lite-layer-types": ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
+    "lite-fp8": ("glm4_moe_lite", {"fp8": True, "gpu": True, "qk_nope_head_dim": 192, "v_head_dim": 256}),
+    "glm-normed": ("glm4_moe", {"use_qk_norm": True, "attention_bias": False, "routed_scaling_factor": 2.5}),
+    "glm-groups": (
+        "glm4_moe",
+        {"n_group": 3, "topk_group": 2, "norm_topk_prob": False, "rope_scaling": YARN},
+    ),
+    "qwen3.5-wrapped": ("qwen3_5_moe_text", {"wrapped": True, "rope_parameters": MROPE}),
+    "qwen3.5-fp8": ("qwen3_5_moe_text", {"wrapped": True, "fp8": True, "gpu": True}),
+    "qwen3.5-yarn": ("qwen3_5_moe_text", {"rope_parameters": MROPE | YARN, "tie_word_embeddings": True}),
+    "qwen3.5-interval": ("qwen3_5_moe_text", {"layer_types": None, "full_attention_interval": 3}),
+    "qwen3.5-wide-shared": (
+        "qwen3_5_moe_text",
+        {"shared_expert_intermediate_size": 56, "attention_bias": True},
+    ),
+    "qwen3.5-heads": ("qwen3_5_moe_text", {"linear_num_value_heads": 4, "linear_conv_kernel_dim": 3}),
+    "next-unnormalized": ("qwen3_next", {"norm_topk_prob": False, "linear_num_value_heads": 12}),
+    "next-dense": ("qwen3_next", {"mlp_only_layers": [1], "partial_rotary_factor": 1.0}),
+    "next-fp8": ("qwen3_next", {"fp8": True, "gpu": True}),
+    "gemma-wrapped": ("gemma4_text", {"wrapped": True, "use_bidirectional_attention": "vision"}),
+    "gemma-values": ("gemma4_text", {"attention_k_eq_v": False, "attention_bias": True}),
+    "gemma-uncapped": ("gemma4_text", {"final_logit_softcapping": None, "tie_word_embeddings": False}),
+    "gemma-ropes": ("gemma4_text", {"rope_parameters": GEMMA_ROPES}),
+    "gemma-fp8": ("gemma4_text", {"fp8": True}),
 }
 
 
@@ -58,7 +102,7 @@ def test_float32_matches_transformers(tmp_path, case):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("case", [*FAMILIES, "gpt_oss-unquantized", "qwen3-fp8", "v3-fp8"])
+@pytest.mark.parametrize("case", [*FAMILIES, "gpt_oss-unquantized", "qwen3-fp8", "v3-fp8", "qwen3.5-fp8"])
 def test_bf16_is_as_accurate_as_transformers(tmp_path, case, device):
     family, changes = SWITCHES[case]
     folder = write_checkpoint(tmp_path, family, **changes | {"gpu": device == "cuda" or "fp8" in changes})

@@ -1,6 +1,7 @@
 """Checkpoints as people have them give the same result as a clean one."""
 
 import json
+import os
 import re
 import shutil
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks import synth_checkpoint
 from minimoe.checkpoint import reader
 from minimoe.checkpoint.files import resolve
+from minimoe.models.loader import load_model
 from tests.checkpoints import FAMILIES, YARN, load_reference, small_config, write_checkpoint
 from tests.models.driver import edit_config, edit_tensors, load, logprobs, shard
 
@@ -131,6 +133,36 @@ def test_known_spares_are_skipped(tmp_path):
         tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(4, dtype=torch.float64)
         tensors["model.layers.3.eh_proj.weight"] = torch.ones(64, 128)
     assert_same(result(folder), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "spares"),
+    [
+        ("qwen3_5_moe_text", ["model.visual.blocks.0.attn.qkv.weight", "mtp.fc.weight"]),
+        ("gemma4_text", ["model.vision_tower.std_bias", "model.embed_vision.embedding_projection.weight"]),
+    ],
+)
+def test_a_wrapper_changes_nothing_and_its_tower_is_never_read(tmp_path, monkeypatch, family, spares):
+    expected = result(write_checkpoint(tmp_path / "text", family))
+    folder = write_checkpoint(tmp_path / "wrapped", family, wrapped=True)
+    with edit_tensors(folder) as tensors:
+        needed = sum(tensor.nbytes for tensor in tensors.values())
+        tensors.update({name: torch.ones(64, 64) for name in spares})
+    counts, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(n := preadv(*arguments)) or n)
+    assert_same(result(folder), expected)
+    assert sum(counts) == needed
+
+
+@pytest.mark.parametrize("nested", [True, False])
+def test_overrides_equal_an_edited_config(tmp_path, nested):
+    family, yarn = "qwen3_5_moe_text", YARN | {"factor": 8.0}
+    expected = result(write_checkpoint(tmp_path / "edited", family, rope_parameters=yarn))
+    folder = write_checkpoint(tmp_path / "model", family, wrapped=True, rope_scaling={"rope_type": "default"})
+    overrides = {"text_config": {"rope_parameters": yarn}} if nested else {"rope_parameters": yarn}
+    decoder = load_model(folder, torch.device("cpu"), torch.float32, overrides=overrides)
+    assert decoder.max_positions == 8192
+    assert_same(logprobs(decoder), expected)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -34,6 +34,8 @@ SPLITS = {
     "FP8, ragged dense layer": (2, "qwen3_moe", {"gpu": True, "fp8": True, "mlp_only_layers": [0]}),
     "FP8, heads within a block": (4, "qwen3_moe", {"fp8": True, "head_dim": 64, "mlp_only_layers": [1]}),
     "FP8 latent": (2, "deepseek_v3", {"gpu": True, "fp8": True, "num_attention_heads": 2}),
+    "FP8 DeltaNet": (2, "qwen3_5_moe_text", {"gpu": True, "fp8": True, "wrapped": True}),
+    "a wide shared expert": (2, "qwen3_next", {"shared_expert_intermediate_size": 56}),
     "biased latent": (2, "deepseek_v2", {"attention_bias": True}),
     "shared experts on two ranks": (4, "deepseek_v2", {"n_routed_experts": 3, "n_shared_experts": 3}),
     "only an FP8 shared expert": (
@@ -62,14 +64,16 @@ def test_shares_add_up_to_the_model(split, tmp_path):
     def score(decoder):
         return logprobs(decoder, [(37 * i) % decoder.vocab_size for i in range(40)], cuts=[30, 31], padding=2)
 
-    first, *others = on_ranks(size, lambda link: score(load_model(folder, CPU, torch.float32, link.group)))
+    first, *others = on_ranks(
+        size, lambda link: score(load_model(folder, CPU, torch.float32, link.communicator))
+    )
     torch.testing.assert_close(first, score(load(folder)), atol=2e-4, rtol=0)
     assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_only_what_every_rank_needs_is_read_twice(family, tmp_path, monkeypatch):
-    folder = write_checkpoint(tmp_path, family, q_lora_rank=48)
+    folder = write_checkpoint(tmp_path, family, q_lora_rank=48, num_global_key_value_heads=2)
     counts, preadv = torch.zeros((folder / "model.safetensors").stat().st_size), os.preadv
 
     def counted(descriptor, buffers, offset):
@@ -80,7 +84,8 @@ def test_only_what_every_rank_needs_is_read_twice(family, tmp_path, monkeypatch)
     for rank in range(2):
         load_model(folder, CPU, communicator=Communicator(rank, 2))
     repeated = ("embed_tokens", "layernorm", "model.norm", ".gate.", ".router.", "_a_proj")
-    repeated += ("q_norm", "k_norm") if family == "qwen3_moe" else ()
+    repeated += ("linear_attn.norm", "shared_expert_gate", "layer_scalar")
+    repeated += ("q_norm", "k_norm") if family != "olmoe" else ()
     for name, tensor in read_headers(folder).items():
         times = counts[tensor.offset : tensor.offset + tensor.nbytes].unique().tolist()
         assert times == [2 if any(part in name for part in repeated) else 1], name
@@ -124,9 +129,16 @@ def test_messages_of_any_length_arrive_in_order():
         ("gpt_oss", {}, 3, "4 attention heads", "1, 2, 4"),
         ("gpt_oss", {}, 8, "4 attention heads", "1, 2, 4"),
         ("qwen3_moe", SIX_HEADS, 2, "3 KV heads", "1, 3, 6"),
+        ("qwen3_next", {"linear_num_key_heads": 2}, 4, "2 DeltaNet key heads", "1, 2"),
         ("mixtral", {"num_local_experts": 3}, 4, "3 experts", "1, 2"),
         ("deepseek_v3", {"gpu": True, "fp8": True}, 4, "320 columns of a dense layer", "1, 2"),
-        ("qwen3_moe", SIX_HEADS | {"fp8": True, "head_dim": 96, "num_key_value_heads": 6}, 2, "FP8", "1"),
+        (
+            "qwen3_moe",
+            SIX_HEADS | {"fp8": True, "head_dim": 96, "num_key_value_heads": 6},
+            2,
+            "block of 128",
+            "1",
+        ),
     ],
 )
 def test_a_split_that_cannot_work_is_refused_with_those_that_can(

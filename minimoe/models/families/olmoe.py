@@ -1,10 +1,9 @@
 """OLMoE: norms over the whole query and key projections, and optional clipping."""
 
 from minimoe.kernels.types import Gating
-from minimoe.models.attention import GQA
 from minimoe.models.builder import Builder
 from minimoe.models.decoder import Decoder
-from minimoe.models.feed_forward import Experts
+from minimoe.models.layer import Layer
 
 
 def build(builder: Builder) -> Decoder:
@@ -14,9 +13,10 @@ def build(builder: Builder) -> Decoder:
     count = config.size(config.pick("num_experts", "num_local_experts"))
     clip = config.number("clip_qkv") if "clip_qkv" in config else None
 
-    def layer(index: int, name: str) -> tuple[GQA, Experts]:
+    def layer(index: int, name: str) -> Layer:
         attention = builder.attention(f"{name}.self_attn", qk_norm="projection", clip=clip)
         router = builder.router(f"{name}.mlp.gate", count, gating)
-        return attention, builder.experts(f"{name}.mlp.experts", router, config.size("intermediate_size"))
+        experts = builder.experts(f"{name}.mlp.experts", router, config.size("intermediate_size"))
+        return builder.layer(name, attention, experts)
 
     return builder.decoder(layer)
