@@ -88,7 +88,9 @@ class Inputs:
         """Enqueue the upload of a step, padded to `size` and to `sampled` rows of logits."""
         if step.admissions:
             self._admit(step)
-        slots, counts, lengths = np.array((step.slots, step.counts, step.lengths), np.int32)
+        slots, counts, lengths = (
+            np.fromiter(column, np.int32, len(column)) for column in (step.slots, step.counts, step.lengths)
+        )
         layout = self._layout(size.tokens)
         before = _SAMPLING_LINES * _align(sampled)
         after = layout.uploaded.stop

@@ -1,7 +1,6 @@
 """The cache's bookkeeping: who holds which page, and which pages hold known prefixes."""
 
 from array import array
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from minimoe.engine.scheduling.lease import Lease
@@ -17,6 +16,9 @@ _QUESTION = 128  # the next prompt on a document may part from the last this far
 class Match(NamedTuple):
     hit: int  # tokens that need not be computed
     seen: int  # tokens that an earlier prompt had too; more than `hit` if a window or a snapshot is missing
+
+
+_MISS = Match(0, 0)
 
 
 class Cache:
@@ -37,8 +39,9 @@ class Cache:
     def find(self, lease: Lease, reusable: int) -> Match:
         """The longest prefix, within `reusable` tokens, for which every layer still has what it needs."""
         seen = self.paging.align(reusable) if self.prefix_caching else 0
-        if seen:
-            lease.borrow_hashes(self._last_opened)
+        if not seen:
+            return _MISS
+        lease.borrow_hashes(self._last_opened)
         for table, index in zip(self.paging.tables, self.pages.indexes, strict=True):
             if table.window is None:
                 seen = self.paging.align(_first_gap(lease, table, index, seen))
@@ -50,63 +53,58 @@ class Cache:
     def open(self, lease: Lease, match: Match, reserved: int, step: Step, slot: int) -> bool:
         """Start a lease on its hit. Fails, and takes nothing, unless all its tokens fit beside `reserved`."""
         tables = self.paging.tables
-        first = [table.first_seen(match.hit) for table in tables]
-        found = [
-            [index[digest] for digest in lease.digests(table.page_size, start, table.pages(match.hit))]
-            for table, index, start in zip(tables, self.pages.indexes, first, strict=True)
-        ]
         needed = self.paging.needed(len(lease.tokens), match.hit)
-        holders = self.pages.holders
-        for table, pages in zip(tables, found, strict=True):
+        found = []  # each table's number, first page of the hit, and pages
+        for number, table in enumerate(tables if match.hit else ()):
+            first = table.first_seen(match.hit)
+            digests = lease.digests(table.page_size, first, table.pages(match.hit))
+            pages = list(map(self.pages.indexes[number].__getitem__, digests))
+            found.append((number, first, pages))
             if table.window is None:  # a window moves on from its shared pages without freeing them
-                needed -= len([page for page in pages if holders[page]])
+                needed -= self.pages.count_held(pages)
         if needed + reserved > self.pages.free or (self.states and not self.states.open(lease, match.hit)):
             return False
-        for number, pages in enumerate(found):
+        lease.pages = [[] for _ in tables]
+        lease.first = [0] * len(tables)
+        for number, first, pages in found:
             self.pages.hold(pages)
-            step.add_pages(number, slot, first[number], pages)
-        lease.pages = [[-1] * start + pages for start, pages in zip(first, found, strict=True)]
-        lease.first = first
+            step.add_pages(number, slot, first, pages)
+            lease.pages[number] = [-1] * first + pages
+            lease.first[number] = first
         lease.start = lease.published = match.hit
-        lease.mark(match.hit)
-        lease.mark(match.seen)  # two prompts have parted here, so a third may
+        if match.seen:
+            lease.mark(match.hit)
+            lease.mark(match.seen)  # two prompts have parted here, so a third may
         self._last_opened = lease
         return True
 
-    def promised(self, leases: Iterable[Lease]) -> int:
-        """The pages that these open leases may still take for the tokens that they have."""
-        return sum(
-            max(
-                0,
-                table.most_held(lease.published, len(lease.tokens), self.paging.budget) - len(pages) + first,
-            )
-            for lease in leases
-            for table, pages, first in zip(self.paging.tables, lease.pages, lease.first, strict=True)
-        )
+    def promised(self, lease: Lease) -> int:
+        """The pages that an open lease may still take for the tokens that it has."""
+        held = sum(map(len, lease.pages)) - sum(lease.first)
+        return max(self.paging.needed(len(lease.tokens), lease.published) - held, 0)
 
     def grow(self, lease: Lease, length: int, step: Step, slot: int) -> bool:
-        """Add the pages that `length` tokens need, or fail and take nothing."""
-        tables = self.paging.tables
-        counts = [tables[number].pages(length) - len(pages) for number, pages in enumerate(lease.pages)]
-        if sum(counts) > self.pages.free:
-            return False
-        for number, pages in enumerate(lease.pages):
-            new = self.pages.take(counts[number])
-            step.add_pages(number, slot, len(pages), new)
-            pages += new
+        """Add the pages that `length` tokens need. If the pool runs out, the lease keeps what it got."""
+        for number, (page_size, _) in enumerate(self.paging.tables):
+            pages = lease.pages[number]
+            if count := -(-length // page_size) - len(pages):
+                if not (new := self.pages.take(count)):
+                    return False
+                step.add_pages(number, slot, len(pages), new)
+                pages += new
         return True
 
     def advance(self, lease: Lease, computed: int) -> None:
         """Make the pages that `computed` tokens fill findable, and free those behind a window."""
-        for number, table in enumerate(self.paging.tables):
-            first = lease.published // table.page_size
-            end = computed // table.page_size
+        for number, (page_size, window) in enumerate(self.paging.tables):
+            first = lease.published // page_size
+            end = computed // page_size
             if self.prefix_caching and end > first:
                 self.pages.publish(
-                    number, lease.digests(table.page_size, first, end), lease.pages[number][first:end]
+                    number, lease.digests(page_size, first, end), lease.pages[number][first:end]
                 )
-            if table.window and (behind := table.first_seen(computed)) > lease.first[number]:
-                self._drop_behind(lease, number, behind)
+            if window and computed >= window:
+                self._drop_behind(lease, number, computed)
         lease.published = computed
         if self.states:
             self.states.advance(lease)
@@ -138,13 +136,15 @@ class Cache:
                 hit = self.paging.align(_first_gap(lease, table, index, hit))
         return hit
 
-    def _drop_behind(self, lease: Lease, number: int, end: int) -> None:
+    def _drop_behind(self, lease: Lease, number: int, computed: int) -> None:
         """A page behind the window serves only a hit that ends near it, so most are dropped as spare."""
         table = self.paging.tables[number]
         pages = lease.pages[number]
         first = lease.first[number]
+        end = table.first_seen(computed)
         for landmark in lease.landmarks:
-            if (stop := min(landmark // table.page_size, end)) > first:
+            if landmark // table.page_size > first:
+                stop = min(landmark // table.page_size, end)
                 start = min(max(table.first_seen(landmark - _QUESTION), first), stop)
                 self.pages.drop(pages[first:start], spare=True)
                 self.pages.drop(pages[start:stop])

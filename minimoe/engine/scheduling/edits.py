@@ -13,7 +13,9 @@ def gather_edits(
     requests: Sequence[Request], vocab_size: int, fail: Callable[[Request, Exception], None]
 ) -> Edits | None:
     """`requests` are the sampled rows'. One whose constraint raises is given to `fail`."""
-    special = [(row, request) for row, request in enumerate(requests) if not (request.plain or request.done)]
+    special = [
+        (row, request) for row, request in enumerate(requests) if not request.plain and not request.done
+    ]
     if not special:
         return None
     counts = [0] * len(requests)  # of entries

@@ -81,14 +81,13 @@ class Planner:
     def settle(self, plan: Plan) -> None:
         """Publish and free pages as if the enqueued step had run: any later step runs after it."""
         size = self.cache.paging.hash_size
-        decoding = plan.decoding
-        for row, request in enumerate(plan.requests):
-            if request.slot < 0:
-                continue
-            if request.computed % size == 0 or row >= decoding:
+        decoded = plan.requests[: plan.decoding]
+        changed = [r for r in decoded if r.computed % size == 0 or r.computed == r.last_computed]
+        for request in changed + plan.requests[plan.decoding :]:
+            if request.slot >= 0:
                 self.cache.advance(request.lease, request.computed)
-            if request.computed == request.last_computed:
-                self._release(request)
+                if request.computed == request.last_computed:
+                    self._release(request)
 
     def _add_decoding(self, plan: Plan) -> None:
         size = self.cache.paging.hash_size
@@ -145,7 +144,9 @@ class Planner:
 
     def _admit(self, step: Step, request: Request, match: Match) -> bool:
         # A spare page for each running request keeps the newcomer from being preempted at once.
-        reserved = len(self._running) + self.cache.promised(other.lease for other in self._prompting.values())
+        reserved = len(self._running)
+        for other in self._prompting.values():
+            reserved += self.cache.promised(other.lease)
         if not self.cache.open(request.lease, match, reserved, step, self._free_slots[-1]):
             return False
         self._waiting.take(request, len(request.tokens) - match.hit)
@@ -156,7 +157,8 @@ class Planner:
             request.start(match.hit)
             self.totals["prompt_tokens"] += request.prompt_length
             self.totals["cached_tokens"] += match.hit
-        self._sharing.note(request, match.hit)
+        if self._waiting.lines:
+            self._sharing.note(request, match.hit)
         params = request.params
         top_k = min(params.top_k, self._vocab_size)  # these two must fit 32 bits
         top_p = max(params.top_p, 1e-30)

@@ -29,15 +29,21 @@ class Pool:
     def free(self) -> int:
         return len(self._blank) + len(self._spare) + len(self._idle)
 
+    def count_held(self, places: list[int]) -> int:
+        return len(places) - list(map(self.holders.__getitem__, places)).count(0)
+
     def take(self, count: int) -> list[int]:
-        """Hold free places, to write to them."""
-        places = self._blank[: -count - 1 : -1]
-        del self._blank[len(self._blank) - len(places) :]
-        while len(places) < count:
-            place, _ = (self._spare or self._idle).popitem(False)
+        """Hold `count` free places to write to, or none if there are fewer."""
+        blank = self._blank
+        while len(blank) < count:
+            if not (findable := self._spare or self._idle):
+                return []
+            place, _ = findable.popitem(False)
             del self.indexes[self._homes[place]][self._keys[place]]
             self._keys[place] = b""
-            places.append(place)
+            blank.append(place)
+        places = blank[-count:]
+        del blank[-count:]
         for place in places:
             self.holders[place] = 1
         return places
@@ -62,15 +68,15 @@ class Pool:
             else:
                 self._blank.append(place)
 
-    def publish(self, home: int, keys: Iterable[bytes], places: Iterable[int]) -> None:
+    def publish(self, home: int, keys: Iterable[bytes], places: list[int]) -> None:
         """Make held places findable. Each replaces a free twin, which would be evicted sooner."""
         index = self.indexes[home]
-        for key, place in zip(keys, places, strict=True):
+        for number, key in enumerate(keys):
             if key in index:
                 if self.holders[index[key]]:
                     continue
                 self.forget(home, [key])
-            index[key] = place
+            index[key] = place = places[number]
             self._keys[place] = key
             self._homes[place] = home
 

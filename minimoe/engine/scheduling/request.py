@@ -4,6 +4,7 @@ import random
 import time
 from array import array
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from hashlib import sha256
 from weakref import WeakValueDictionary
 
@@ -15,45 +16,38 @@ from minimoe.engine.scheduling.penalties import Penalties
 from minimoe.engine.scheduling.rules import Restriction, Rules
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
 class Request:
-    lease: Lease  # given by the scheduler
+    """What every step reads comes first, so that it lies together in memory."""
 
-    def __init__(
-        self,
-        request_id: int,
-        prompt: "array[int]",
-        rules: Rules,
-        max_length: int,
-        seed: int,
-        constraint: Constraint | None,
-        client: Hashable,
-    ) -> None:
-        self.id = request_id
-        self.tokens = prompt  # and then each token as the host learns it
-        self.prompt_length = len(prompt)
-        self.max_length = max_length
-        self.last_computed = max(max_length - 1, len(prompt))  # no step reads the last token
-        self.rules = rules
-        self.params = rules.params
-        self.seed = seed
-        self.constraint = constraint if rules.mask is None else Restriction(rules, constraint)
-        self.penalties: Penalties | None = None
-        self.plain = not rules.penalized and self.constraint is None and self.params.logprobs is None
+    slot: int = -1  # while it is not running
+    computed: int = 0  # tokens that are in the cache once the enqueued steps have run
+    last_computed: int  # no step reads an answer's last token
+    decoding: bool = False  # whether its next input is the slot's last sampled token
+    plain: bool  # without penalties, masks and logprobs
+    done: bool = False
+    id: int
+    tokens: "array[int]"  # the prompt, and then each token as the host learns it
+    prompt_length: int
+    max_length: int
+    stop_ids: frozenset[int]
+    cached: int = 0  # prompt tokens that it found in the cache when it first ran
 
-        self.client = client
-        self.due = 0.0  # on the clock of `Waiting`
-        self.awaited = 0  # the hit that it was last held back for
-        self.slot = -1  # while it is not running
-        self.computed = 0  # tokens that are in the cache once the enqueued steps have run
-        self.decoding = False  # whether its next input is the slot's last sampled token
-        self.started = False
-        self.done = False
-        self.cached = 0  # prompt tokens that it found in the cache when it first ran
-        self._added = time.perf_counter()
-        self._queue_seconds = 0.0
+    params: SamplingParams
+    rules: Rules
+    seed: int
+    constraint: Constraint | None
+    penalties: Penalties | None = None
+    lease: Lease = field(init=False)  # given by the planner
+    scored: int  # positions whose prompt logprobs are enqueued, or not wanted
+    scores: list[TokenLogprobs | None]  # those that have arrived
 
-        self.scores: list[TokenLogprobs | None] = [None]  # its prompt logprobs so far
-        self.scored = len(prompt) - 1 if self.params.prompt_logprobs is None else 0  # with those enqueued
+    client: Hashable
+    due: float = 0.0  # on the clock of `Waiting`
+    awaited: int = 0  # the hit that it was last held back for
+    started: bool = False
+    added_at: float = field(default_factory=time.perf_counter)
+    queue_seconds: float = 0.0
 
     @property
     def lacks_scores(self) -> bool:
@@ -68,7 +62,7 @@ class Request:
         """Make what a request that only waits has no need of. Until now, its prompt was shared."""
         self.started = True
         self.cached = cached
-        self._queue_seconds = time.perf_counter() - self._added
+        self.queue_seconds = time.perf_counter() - self.added_at
         self.tokens = self.lease.tokens = self.tokens[:]
         if self.rules.penalized:
             self.penalties = Penalties(self.rules, self.tokens)
@@ -80,18 +74,19 @@ class Request:
         self.tokens.append(token)
         length = len(self.tokens)
         reason: FinishReason | None = "length" if length == self.max_length else None
-        if token in self.rules.stop_ids or (not self.plain and self._observe(token)):
+        if token in self.stop_ids or (not self.plain and self._observe(token)):
             reason = "stop"
         logprobs = [self._own_top(entry)] if entry else None
-        if length == self.prompt_length + 1:
+        if length - self.prompt_length == 1:
             return self._first_output([token], reason, logprobs)
-        return Output(self.id, [token], reason, logprobs, None, self.cached)
+        # Output's own constructor would take half of this function's time.
+        return tuple.__new__(Output, (self.id, [token], reason, logprobs, None, self.cached, None, 0.0))
 
     def _first_output(
         self, tokens: list[int], reason: FinishReason | None, logprobs: list[TokenLogprobs] | None
     ) -> Output:
         scores = None if self.params.prompt_logprobs is None else self.scores
-        return Output(self.id, tokens, reason, logprobs, scores, self.cached, None, self._queue_seconds)
+        return Output(self.id, tokens, reason, logprobs, scores, self.cached, None, self.queue_seconds)
 
     def _observe(self, token: int) -> bool:
         """Tell the penalties and the constraint of a token. True if that completes the answer."""
@@ -143,7 +138,24 @@ class RequestFactory:
             rules = self._rules[id(params)] = Rules(params, limits)
         length = limits.max_model_len if params.max_tokens is None else len(prompt) + params.max_tokens
         seed = self._random.getrandbits(63) if params.seed is None else _choice_seed(params.seed, choice)
-        return Request(request_id, self._packed, rules, length, seed, constraint, client)
+        if rules.mask is not None:
+            constraint = Restriction(rules, constraint)
+        return Request(
+            id=request_id,
+            tokens=self._packed,
+            prompt_length=len(prompt),
+            max_length=length,
+            last_computed=max(length - 1, len(prompt)),
+            plain=not rules.penalized and constraint is None and params.logprobs is None,
+            stop_ids=rules.stop_ids,
+            params=params,
+            rules=rules,
+            seed=seed,
+            constraint=constraint,
+            scored=len(prompt) - 1 if params.prompt_logprobs is None else 0,
+            scores=[None],
+            client=client,
+        )
 
 
 def _choice_seed(seed: int, choice: int) -> int:

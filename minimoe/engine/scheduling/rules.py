@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from hashlib import sha256
 
 import numpy as np
@@ -12,6 +13,7 @@ from minimoe.engine.outputs import Constraint
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.scheduling.step import Bias
 
+_shared = lru_cache(frozenset)  # one set for most requests stays in the processor's cache
 _OWN_ENTRIES = 256  # a longer bias is sent once a step, instead of among each row's own entries
 
 
@@ -22,7 +24,7 @@ class Rules:
         limits.check_params(params)
         self.params = params
         ends = () if params.ignore_eos else limits.eos_token_ids
-        self.stop_ids = frozenset((*(params.stop_token_ids or ()), *ends))
+        self.stop_ids = frozenset((*params.stop_token_ids, *ends)) if params.stop_token_ids else _shared(ends)
         self.salt = b""
         if params.cache_salt:  # longer than a hash, so that no salt can pass for a prefix
             self.salt = b"salt" + sha256(params.cache_salt.encode(errors="surrogatepass")).digest()

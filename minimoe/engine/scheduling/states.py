@@ -27,7 +27,7 @@ class States:
         """Give a lease its state, and hold the snapshot that it starts from. Or fail, and take nothing."""
         pool = self.pool
         snapshot = [pool.indexes[0][lease.digest(hit)]] if hit else []
-        if pool.free <= sum(not pool.holders[state] for state in snapshot):
+        if pool.free <= len(snapshot) - pool.count_held(snapshot):
             return False
         pool.hold(snapshot)
         [lease.state] = pool.take(1)
