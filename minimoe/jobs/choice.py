@@ -102,8 +102,8 @@ class Choice:
                     return self._finish("stop", None)
                 self.calls += 1
             self.pieces.append(piece)
-        if reader.stop_string is not None:
-            self._finish("stop", reader.stop_string)
+        if reader.stop_reason is not None:
+            self._finish("stop", reader.stop_reason)
 
     def _finish(self, reason: FinishReason | None, stop_reason: str | int | None) -> None:
         if not self.finish_reason:

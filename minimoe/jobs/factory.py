@@ -11,7 +11,8 @@ from minimoe.engine.params import SamplingParams
 from minimoe.jobs.chat import Chat
 from minimoe.jobs.choice import Choice, Prompt
 from minimoe.jobs.job import Job
-from minimoe.text.replies import ReplyFormat, ReplyReader, reply_format
+from minimoe.text.replies import ReplyFormat, ReplyReader, Stops, reply_format
+from minimoe.text.schemas import answer_schema
 from minimoe.text.tokenizer import Tokenizer
 
 
@@ -32,7 +33,8 @@ class JobFactory:
         prompts = []
         for each in given:
             if isinstance(each, str):
-                ids = self.tokenizer_for("a text prompt").encode(each, add_special_tokens) if each else []
+                tokenizer = self.tokenizer_for("a text prompt")
+                ids = tokenizer.encode(each, add_special_tokens, self._token_limit(params)) if each else []
                 prompts.append(self._prompt(ids, each, params))
             else:
                 prompts.append(self._prompt(each, None, params))
@@ -46,16 +48,21 @@ class JobFactory:
             raise ValueError("tools are not supported: minimoe cannot parse this model's calls")
         if form.stop_ids and not params.ignore_eos:
             params = replace(params, stop_token_ids=(*(params.stop_token_ids or ()), *form.stop_ids))
-        ids = self.render(chat)
+        ids = self.render(chat, params)
         return self._job([self._prompt(ids, None, params)], params, form, chat)
 
-    def render(self, chat: Chat) -> list[int]:
+    def render(self, chat: Chat, params: SamplingParams | None = None) -> list[int]:
         """The prompt for the assistant's next turn."""
         effort = self.chat_format.effort_variables(chat.reasoning_effort) if chat.reasoning_effort else {}
         tools = () if chat.tool_choice == "none" else chat.tools
-        return self.tokenizer_for("a chat").render_chat(
-            chat.messages, tools, **{**self.template_defaults, **effort, **chat.variables}
-        )
+        limit = self._token_limit(params) if params else None
+        schema = answer_schema(params.structured_outputs) if params else None
+        variables = {**self.template_defaults, **effort, **chat.variables}
+        return self.tokenizer_for("a chat").render_chat(chat.messages, tools, limit, schema, **variables)
+
+    def _token_limit(self, params: SamplingParams) -> int | None:
+        """Past this, a text need not be tokenised to its end."""
+        return None if params.truncate_prompt_tokens else self.limits.max_model_len
 
     def _prompt(self, ids: list[int], text: str | None, params: SamplingParams) -> Prompt:
         keep = params.truncate_prompt_tokens
@@ -79,18 +86,23 @@ class JobFactory:
         if params.bad_words:
             params = self._with_bad_words(params)
         functions = chat.callable_functions()
-        names = frozenset(function["name"] for function in functions)
+        by_name = {function["name"]: function for function in functions}
+        required = chat.tool_choice == "required"
+        binds_calls = required or any(function.get("strict") for function in functions)
+        continues = bool(chat.variables.get("continue_final_message"))
+        stops = Stops(self.tokenizer, params, binds_calls) if self.tokenizer else None
+        if stops and stops.engine_ids != params.stop_token_ids:
+            params = replace(params, stop_token_ids=stops.engine_ids)
         eos_ids = () if params.ignore_eos else self.limits.eos_token_ids
         choices = []
         for index, (prompt, _) in enumerate(product(prompts, range(params.n))):
             reader = None
-            if form and params.detokenize:
-                reader = ReplyReader(form.parser(prompt.ids, names, params.skip_special_tokens), params)
+            if form and stops and params.detokenize:
+                reader = ReplyReader(form.parser(prompt.ids, params, by_name, continues), stops)
             choices.append(Choice(index, prompt, params, eos_ids, reader, chat.parallel_calls))
-        job = Job(prompts, params, choices, finds_calls=bool(names))
-        required = chat.tool_choice == "required"
-        if form and (params.structured_outputs or required or any(each.get("strict") for each in functions)):
-            if chat.variables.get("continue_final_message"):
+        job = Job(prompts, params, choices, finds_calls=bool(functions))
+        if form and (params.structured_outputs or binds_calls):
+            if continues:
                 raise ValueError("continue_final_message cannot be combined with structured output")
             from minimoe.text.grammar import Calls, build_grammar  # loads llguidance
 

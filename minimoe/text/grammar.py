@@ -16,11 +16,21 @@ from numpy.typing import NDArray
 
 from minimoe.engine.limits import Limits
 from minimoe.engine.params import StructuredOutputsParams
+from minimoe.text.arguments import ArgumentsGrammar
 from minimoe.text.replies import ReplyFormat
+from minimoe.text.schemas import Node, Schema, answer_schema, field, listed_values
 
 _WHITESPACE = r"[ \t\r\n]{1,32}"  # between JSON tokens: room to indent, but not to pad for ever
-_PARSER_LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the reply
-_LONGEST_SCHEMA, _LONGEST_PATTERN = 1 << 18, 1 << 16  # characters
+_LONGEST_SCHEMA = 1 << 18  # characters
+_LONGEST_PATTERN = 1 << 16
+_MOST_OPTIONAL_KEYS = 1024  # of one object: compiling takes time in their square
+# An optional key puts four items in a row of the parser. Verbose errors would quote the reply.
+_PARSER_LIMITS = LLParserLimits(max_items_in_row=8 * _MOST_OPTIONAL_KEYS, verbose_errors=False)
+# llguidance's advice is for those who write grammars and set its options.
+_PLAINER_ERRORS = {
+    "coerce_one_of": "the options of a oneOf may overlap: use anyOf, or give each a required tag",
+    "left-recursive": f"it has too many choices in one place: the limit is {_PARSER_LIMITS.max_items_in_row}",
+}
 _STACK_BYTES = 1 << 29  # reserved, not used: enough for the deepest grammar of those lengths
 _stack_size_lock = threading.Lock()
 
@@ -43,23 +53,32 @@ def build_grammar(
     calls: Calls | None = None,
 ) -> str:
     """The grammar of a reply. A bad one raises `ValueError`. Other threads run during the check."""
-    parts, arguments = {}, {}
+    parts = {}
     if answer:  # checked even where a call is required, which leaves no place for an answer
         parts["answer"] = _answer_grammar(answer)
     rule = None if calls and calls.required else "@answer" if answer else "TEXT"
+    arguments = {}
     for i, function in enumerate(calls.functions if calls else ()):
-        schema = function.get("parameters") or {"additionalProperties": False}
-        parts[f"call{i}"] = _json_grammar({"type": "object", **schema}, lenient=not function.get("strict"))
+        parts[f"call{i}"] = _arguments_grammar(form, function)
         arguments[function["name"]] = f"@call{i}"
     lark = form.lark(prompt_ids, rule, arguments, parallel=bool(calls and calls.parallel))
     main = {"lark_grammar": lark + "\nTEXT: /(.|\\n)*/"}
-    grammar = json.dumps({"grammars": [main, *({**part, "name": name} for name, part in parts.items())]})
+    return _checked([main, *({**part, "name": name} for name, part in parts.items())])
+
+
+def _checked(parts: list[dict[str, Any]]) -> str:
+    grammar = json.dumps({"grammars": parts})
     failed, messages = _on_deep_stack(
         lambda: LLMatcher.validate_grammar_with_warnings(grammar, limits=_PARSER_LIMITS)
     )
     if failed:
-        raise ValueError(f"the schema or pattern cannot be enforced: {messages[0]}")
+        raise _refusal(messages[0])
     return grammar
+
+
+def _refusal(reason: str) -> ValueError:
+    reason = next((plain for sign, plain in _PLAINER_ERRORS.items() if sign in reason), reason)
+    return ValueError(f"the schema or pattern cannot be enforced: {reason}")
 
 
 def _on_deep_stack(work: Callable[[], T]) -> T:
@@ -90,22 +109,63 @@ def _answer_grammar(answer: StructuredOutputsParams) -> dict[str, Any]:
     elif answer.grammar is not None:
         text = grammar_from("grammar", answer.grammar)
     else:
-        schema: Any = {"type": "object"} if answer.json is None else answer.json
-        try:
-            schema = json.loads(schema) if isinstance(schema, str) else schema
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"the schema is not valid JSON: {error}") from None
-        if not isinstance(schema, Mapping):
-            raise ValueError(f"a JSON schema must be an object, not {type(schema).__name__}")
-        return _json_grammar(schema, lenient=False)
+        schema = answer_schema(answer)
+        return _json_grammar({"type": "object"} if schema is None else schema)
     return json.loads(text)["grammars"][0] if text.startswith('{"grammars"') else {"lark_grammar": text}
 
 
-def _json_grammar(schema: Mapping[str, Any], lenient: bool) -> dict[str, Any]:
-    """`lenient` passes over the keywords that no mask can enforce, where they would be refused."""
-    _check_length("the schema", json.dumps(dict(schema), ensure_ascii=False), _LONGEST_SCHEMA)
-    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
-    return {"json_schema": {**schema, "x-guidance": options}}
+def _arguments_grammar(form: ReplyFormat, function: Mapping[str, Any]) -> dict[str, Any]:
+    schema = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
+    strict = bool(function.get("strict"))
+    as_json = _json_grammar(schema)
+    if strict and not (form.syntax and (form.syntax.entry or form.syntax.quote != '"')):
+        return as_json
+    if strict:  # so that no syntax takes a schema whose meaning llguidance cannot keep
+        _checked([as_json])
+    try:
+        return {"lark_grammar": ArgumentsGrammar(form, as_json["json_schema"], strict).lark(_WHITESPACE)}
+    except RecursionError:
+        raise _refusal(f"the parameters of {function['name']!r} are nested too deeply") from None
+
+
+def _json_grammar(schema: Mapping[str, Any]) -> dict[str, Any]:
+    text = json.dumps(dict(schema), ensure_ascii=False)
+    _check_length("the schema", text, _LONGEST_SCHEMA)
+    root = json.loads(text)  # a copy to edit
+    whole = Schema(root)
+    pending = [root]
+    while pending:
+        if isinstance(node := pending.pop(), dict):
+            _restate(node, whole)
+            pending += [node.get(key) for key in ("items", "additionalProperties")]
+            for key in ("properties", "patternProperties", "$defs", "definitions"):
+                pending += field(node, key, dict).values()
+            for key in ("anyOf", "oneOf", "allOf", "prefixItems"):
+                pending += field(node, key, list)
+    return {"json_schema": root | {"x-guidance": {"whitespace_pattern": _WHITESPACE}}}
+
+
+def _restate(node: Node, schema: Schema) -> None:
+    """Say in other words what llguidance would refuse."""
+    required = field(node, "required", list)
+    if (optional := len(field(node, "properties", dict)) - len(required)) > _MOST_OPTIONAL_KEYS:
+        raise ValueError(
+            f"an object has {optional} optional properties, and the limit is {_MOST_OPTIONAL_KEYS}"
+        )
+    if node.get("propertyNames") in ({"type": "string"}, {}, True):  # as every key is
+        del node["propertyNames"]
+    if field(node, "oneOf", list):  # a tag that has a default is optional, and without it the options overlap
+        tags = [
+            {
+                key
+                for key, tag in field(option, "properties", dict).items()
+                if isinstance(tag, dict) and listed_values(tag)
+            }
+            for option in schema.options(node)
+            if "properties" in option
+        ]
+        if tags:
+            node["required"] = required + sorted(set.intersection(*tags))
 
 
 class GrammarConstraint:
@@ -134,7 +194,7 @@ class GrammarConstraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(f"the schema or pattern cannot be enforced: {self._matcher.get_error()}")
+            raise _refusal(self._matcher.get_error())
 
 
 class Vocabulary:

@@ -1,69 +1,68 @@
-"""Messages as clients send them, put in the form that a chat template reads.
-
-Templates skip what they do not expect, without a word. Whatever one would lose is moved to where
-it is read, or refused.
-"""
+"""Messages and tools as clients send them, checked and put in one form."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
 Message = Mapping[str, Any]
 Turn = dict[str, Any]
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each is some template's name for it
 
 
-def fit_to_template(
-    template: str, messages: Sequence[Message], tools: Sequence[Message] | None, parse_arguments: bool = True
-) -> tuple[list[Turn], list[Turn] | None]:
-    """Copies of the messages and tools for this template. Bad ones raise `ValueError`."""
+def read_messages(messages: Any, roles: Collection[str]) -> list[Turn]:
+    """Copies whose content is a string and whose calls have parsed arguments. Bad ones raise `ValueError`."""
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError("messages must be a non-empty list")
+    return [_turn(message, f"messages[{i}]", roles) for i, message in enumerate(messages)]
+
+
+def read_tools(tools: Any) -> list[Turn]:
     if not isinstance(tools, list | tuple | None):
         raise ValueError("tools must be a list")
-    turns = [
-        _turn(message, f"messages[{i}]", template, parse_arguments) for i, message in enumerate(messages)
-    ]
-    functions = [_tool(tool, f"tools[{i}]") for i, tool in enumerate(tools or ())]
-    if functions and "tools" not in template:
-        raise ValueError("this model's chat template has no place for tools")
-    if "<|channel|>" in template:
-        turns = _for_gpt_oss(turns)
-        for tool in functions:
-            _fit_function_to_gpt_oss(tool["function"])
-    elif "tool_calls" not in template:
-        marker = "<|tool_call|>" if "<|tool_call|>" in template else "<tool_call>"
-        for turn in turns:
-            if calls := turn.pop("tool_calls", None):  # Granite reads them from the content
-                turn["content"] += marker + json.dumps([c["function"] for c in calls], ensure_ascii=False)
-    return turns, functions or None
+    return [_tool(tool, f"tools[{i}]") for i, tool in enumerate(tools or ())]
 
 
-def _turn(message: Message, where: str, template: str, parse_arguments: bool) -> Turn:
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """A deep copy in which every string is changed, keys too."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {map_text(key, change): map_text(item, change) for key, item in value.items()}
+    return [map_text(item, change) for item in value] if isinstance(value, list | tuple) else value
+
+
+def check_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text is not valid Unicode: it holds {text[error.start]!r}") from None
+    return text
+
+
+def _mend_unicode(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _turn(message: Message, where: str, roles: Collection[str]) -> Turn:
     turn = _fields(message, where)
     role = turn.get("role")
-    if role not in _ROLES and not _names_role(template, role):
-        raise ValueError(f"{where} has the role {role!r}; the roles are {', '.join(_ROLES)}")
-    if role == "developer" and not _names_role(template, role):
-        turn["role"] = "system"
-    if "content" not in turn and role != "assistant":
+    if not isinstance(role, str) or role not in roles:
+        raise ValueError(f"{where} has the role {role!r}; the roles are {', '.join(ROLES)}")
+    if "content" not in turn and role not in ("assistant", "tool"):
         raise ValueError(f"{where} has no content")
-    turn["content"] = _text(turn.get("content", ""), f"{where}.content")
-    reasonings = [_text(turn.pop(key), f"{where}.{key}") for key in _REASONING_KEYS if key in turn]
+    turn["content"] = _text(turn.get("content", ""), f"{where}.content", is_result=role == "tool")
+    reasonings = [_text(turn.pop(key), f"{where}.{key}") for key in REASONING_KEYS if key in turn]
     if reasoning := next(filter(None, reasonings), None):
-        turn |= dict.fromkeys(_REASONING_KEYS, reasoning)
+        turn |= dict.fromkeys(REASONING_KEYS, reasoning)
     if calls := turn.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise ValueError(f"{where}.tool_calls must be a list")
-        turn["tool_calls"] = [_call(call, f"{where}.tool_calls", parse_arguments) for call in calls]
-    return turn
-
-
-def _names_role(template: str, role: Any) -> bool:
-    return f"== '{role}'" in template or f'== "{role}"' in template
+        turn["tool_calls"] = [_call(call, f"{where}.tool_calls") for call in calls]
+    # What a tool or the model wrote comes back on every later turn, so half an emoji must not be an error.
+    return map_text(turn, _mend_unicode) if role in ("assistant", "tool") else turn
 
 
 def _fields(value: Any, where: str) -> Turn:
@@ -73,7 +72,7 @@ def _fields(value: Any, where: str) -> Turn:
     return {key: field for key, field in value.items() if field is not None}
 
 
-def _text(content: Any, where: str) -> str:
+def _text(content: Any, where: str, is_result: bool = False) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -81,12 +80,15 @@ def _text(content: Any, where: str) -> str:
     texts = []
     for part in content:
         fields = {"text": part} if isinstance(part, str) else _fields(part, f"a part of {where}")
-        if not isinstance(text := fields.get("text", fields.get("refusal")), str):
-            raise ValueError(
-                f"{where} has a part of type {fields.get('type')!r} with no text: only text works"
-            )
-        texts.append(text)
-    return "".join(texts)
+        kind = fields.get("type")
+        if isinstance(text := fields.get("text", fields.get("refusal")), str):
+            texts.append(text)
+        elif not is_result:
+            raise ValueError(f"{where} has a part of type {kind!r} with no text: only text works")
+        elif "text" not in str(kind):
+            what = "An image" if "image" in str(kind) else "A file"
+            texts.append(f"[{what} was left out here: you can only read text.]")
+    return "\n".join(texts)
 
 
 def _tool(tool: Any, where: str) -> Turn:
@@ -95,58 +97,16 @@ def _tool(tool: Any, where: str) -> Turn:
     if "function" not in fields:
         fields = {"type": fields.pop("type", "function"), "function": fields}
     fields["function"] = _fields(fields["function"], f"{where}.function")
-    if fields.setdefault("type", "function") != "function" or not isinstance(
-        fields["function"].get("name"), str
-    ):
+    fields.setdefault("type", "function")
+    if fields["type"] != "function" or not isinstance(fields["function"].get("name"), str):
         raise ValueError(f"{where} must be a function with a name")
     return fields
 
 
-def _call(call: Any, where: str, parse_arguments: bool) -> Turn:
+def _call(call: Any, where: str) -> Turn:
     fields = _tool(call, f"a call in {where}")
     arguments = fields["function"].get("arguments") or {}
-    if parse_arguments and isinstance(arguments, str):
+    if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):  # a model's broken JSON goes back as it came
             arguments = json.loads(arguments)
-    elif not parse_arguments and not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
     return fields | {"function": {"name": fields["function"]["name"], "arguments": arguments}}
-
-
-def _fit_function_to_gpt_oss(function: Turn) -> None:
-    """Its template joins these to strings: the description, and the default of an `enum` or a `oneOf`."""
-    function.setdefault("description", "")
-    schema = function.get("parameters")
-    if isinstance(schema, Mapping) and isinstance(schema.get("properties"), Mapping):
-        properties = dict(schema["properties"])  # a copy: the grammar reads the original
-        for name, field in properties.items():
-            lists_values = isinstance(field, Mapping) and (field.get("enum") or field.get("oneOf"))
-            if lists_values and not isinstance(field.get("default", ""), str):
-                properties[name] = {**field, "default": json.dumps(field["default"])}
-        function["parameters"] = {**schema, "properties": properties}
-
-
-def _for_gpt_oss(turns: list[Turn]) -> list[Turn]:
-    """Its template reads one system message, and one call a turn with its result straight after."""
-    instructions = [turn["content"] for turn in turns if turn["role"] in ("system", "developer")]
-    fitted: list[Turn] = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
-    calls: list[Turn] = []  # not yet placed
-    lead: Turn = {}  # what the assistant said before them
-
-    def place(index: int) -> None:
-        fitted.append({"role": "assistant", "content": "", "tool_calls": [calls.pop(index)], **lead})
-        lead.clear()
-
-    for turn in turns:
-        if turn["role"] == "tool" and calls:
-            place(next((i for i, call in enumerate(calls) if call.get("id") == turn.get("tool_call_id")), 0))
-        while calls and turn["role"] != "tool":
-            place(0)
-        if "tool_calls" in turn:
-            calls += turn["tool_calls"]
-            lead["content"] = "\n\n".join(filter(None, (turn.get("thinking"), turn["content"])))
-        elif turn["role"] not in ("system", "developer"):
-            fitted.append(turn)
-    while calls:
-        place(0)
-    return fitted

@@ -1,22 +1,24 @@
 """A checkpoint's tokenizer and chat template."""
 
-import inspect
+import copy
 import json
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from minimoe.checkpoint.files import CheckpointError, read_json
-from minimoe.text.messages import Message, fit_to_template
+from minimoe.engine.limits import ContextLengthError
+from minimoe.text.length import LowerBound
+from minimoe.text.messages import Message, check_unicode
+from minimoe.text.prompts.template import CUT, ChatTemplate
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _FILES = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "chat_template.jinja")
-# The arguments of `apply_chat_template` that shape the prompt. Its others are not the caller's to set.
-_PROMPT_OPTIONS = {"documents", "add_generation_prompt", "continue_final_message", "sanitize_control_tokens"}
+_CHARACTERS_PER_TOKEN = 8  # more than prose or code has: a text with fewer is not worth a first count
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -24,22 +26,86 @@ _BYTE_OF = {0x100 + i: byte for i, byte in enumerate(sorted(set(range(256)) - se
 
 
 class Tokenizer:
-    """Text to ids and back, exactly as transformers does it. Threads may share one."""
+    """Text to ids and back, as transformers does it. Threads may share one."""
 
-    def __init__(self, folder: str | Path) -> None:
-        self._pretrained = _load(Path(folder))
-        self.backend = self._pretrained.backend_tokenizer  # a `tokenizers.Tokenizer`
+    def __init__(self, folder: str | Path, chat_template: str | None = None) -> None:
+        """`chat_template` is source text that replaces the checkpoint's."""
+        folder = Path(folder)
+        self.pretrained = _load(folder)  # transformers' own
+        self.backend = self.pretrained.backend_tokenizer  # a `tokenizers.Tokenizer`
         self.backend.no_truncation()
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
+        settings = folder / "tokenizer_config.json"
+        asks_for_bos = settings.is_file() and read_json(settings).get("add_bos_token")
+        self._bos = (
+            self.pretrained.bos_token_id if asks_for_bos else None
+        )  # transformers ignores that setting
+        if chat_template is None:
+            # Of several templates, the one that knows tools.
+            source = self.pretrained.get_chat_template(tools=[]) if self.pretrained.chat_template else ""
+            file = folder / "chat_template.jinja"
+            self.template = ChatTemplate(self.pretrained, source, file if file.is_file() else settings)
+        else:
+            self.template = ChatTemplate(self.pretrained, chat_template)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`. Other threads run meanwhile."""
-        _check_unicode(text)
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    def with_template(self, source: str) -> "Tokenizer":
+        """The same vocabulary with another chat template."""
+        other = copy.copy(self)
+        other.template = ChatTemplate(self.pretrained, source)
+        return other
+
+    @property
+    def chat_template(self) -> str:
+        """The template's source, empty if there is none."""
+        return self.template.source
+
+    def encode(self, text: str, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
+        """The ids of `text`. One that is plainly over `limit` tokens raises `ContextLengthError` instead."""
+        self._check_length(check_unicode(text), limit)
+        ids = self._encode([text], add_special_tokens)[0]
+        if add_special_tokens and self._bos is not None and ids[:1] != [self._bos]:
+            ids.insert(0, self._bos)
+        return ids
+
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None = None,
+        limit: int | None = None,
+        answer_schema: Any = None,
+        /,
+        **variables: Any,
+    ) -> list[int]:
+        """The prompt for the assistant's next turn, from messages and tools in OpenAI's form."""
+        first, *later = self.template.render(messages, tools, answer_schema, variables).split(CUT)
+        self._check_length("".join([first, *later]), limit)
+        # SentencePiece puts a space before a text, so later parts follow a line break, which is dropped.
+        lead = "" if self._byte_level else "\n"
+        ids, lead_ids, *parts = self._encode([first, lead, *(lead + part for part in later)], False)
+        for part in parts:
+            ids += part[len(lead_ids) :]
+        return ids
+
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        """The batch form lets other threads run, and the fast one finds no offsets."""
+        return [
+            each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        ]
+
+    def _check_length(self, text: str, limit: int | None) -> None:
+        if limit and len(text) > limit * _CHARACTERS_PER_TOKEN and self._lower_bound.exceeds(text, limit):
+            raise ContextLengthError(
+                f"the prompt's {len(text)} characters make more tokens than the context limit of {limit}"
+            )
+
+    @cached_property
+    def _lower_bound(self) -> LowerBound:
+        return LowerBound(self.backend, self.token_bytes)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """The text of a whole sequence. To continue a prompt, use a `Detokenizer`."""
@@ -66,50 +132,6 @@ class Tokenizer:
             return bytes.fromhex(token[3:5])
         return token.replace("▁", " ").encode()
 
-    @cached_property
-    def chat_template(self) -> str:
-        """The template's source, empty if there is none. Of several, the one that knows tools."""
-        return self._pretrained.get_chat_template(tools=[]) if self._pretrained.chat_template else ""
-
-    def render_chat(
-        self, messages: Sequence[Message], tools: Sequence[Message] | None = None, /, **template_kwargs: Any
-    ) -> list[int]:
-        """The prompt for the assistant's next turn, from messages and tools in OpenAI's form."""
-        if not self.chat_template:
-            raise ValueError("this model has no chat template: give it a raw prompt instead of messages")
-        if reserved := sorted(self._reserved_names.intersection(template_kwargs)):
-            raise ValueError(f"{reserved[0]!r} cannot be set as a variable of the chat template")
-        template_kwargs.setdefault("add_generation_prompt", not template_kwargs.get("continue_final_message"))
-        turns, functions = fit_to_template(self.chat_template, messages, tools)
-        try:
-            try:
-                return self._apply(turns, functions, template_kwargs)
-            except TypeError:  # DeepSeek's templates join a call's arguments to a string
-                turns, functions = fit_to_template(self.chat_template, messages, tools, parse_arguments=False)
-                return self._apply(turns, functions, template_kwargs)
-        except Exception as error:  # a template is a program, and may fail in any way
-            _check_unicode(json.dumps([turns, functions, template_kwargs], ensure_ascii=False, default=str))
-            raise ValueError(f"the model's chat template refused the messages: {error}") from error
-
-    def _apply(self, messages: Sequence[Message], tools: Any, options: Mapping[str, Any]) -> list[int]:
-        apply = partial(self._pretrained.apply_chat_template, messages, tools, return_dict=False, **options)
-        sanitize = "sanitize_control_tokens"
-        if options.get(sanitize) or getattr(self._pretrained, sanitize, False):
-            return apply(tokenizer_kwargs={"verbose": False})  # only its own tokenising can do that
-        return self.encode(apply(tokenize=False), add_special_tokens=False)  # quicker: it finds no offsets
-
-    @cached_property
-    def _reserved_names(self) -> set[str]:
-        names = inspect.signature(self._pretrained.apply_chat_template).parameters.keys()
-        return (names | {"messages"}) - _PROMPT_OPTIONS
-
-
-def _check_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the text is not valid Unicode: it holds {text[error.start]!r}") from None
-
 
 def _load(folder: Path) -> Any:
     if not any((folder / name).is_file() for name in _VOCABULARIES):
@@ -121,22 +143,28 @@ def _load(folder: Path) -> Any:
     # Files saved as UTF-16 or with a byte order mark must load, and transformers reads only plain UTF-8,
     # from a folder. So it gets a copy, which also holds none of the checkpoint's Python files.
     files = [folder / name for name in _FILES if (folder / name).is_file()]
-    with tempfile.TemporaryDirectory() as copy:
+    with tempfile.TemporaryDirectory() as plain:
         try:
             for file in files:
-                data = file.read_bytes()
-                if file.suffix != ".model":  # SentencePiece's is binary
-                    data = data.decode(json.detect_encoding(data)).encode()
-                Path(copy, file.name).write_bytes(data)
-            tokenizer = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
+                Path(plain, file.name).write_bytes(_as_utf8(file))
+            tokenizer = AutoTokenizer.from_pretrained(plain, trust_remote_code=False)
             if not hasattr(tokenizer, "backend_tokenizer"):
                 raise ValueError("it has no form that the tokenizers library runs")
         except Exception as error:  # the tokenizers library raises plain `Exception`
             for file in files:
                 if file.suffix == ".json":
                     read_json(file)  # names a damaged file
-            reason = str(error).replace(copy, str(folder))
+            reason = str(error).replace(plain, str(folder))
             if "trust_remote_code" in reason:
-                reason = "it needs the checkpoint's own code, which minimoe never runs"
+                reason = "it needs the checkpoint's own code, which minimoe never runs. "
+                reason += "`tokenizer=` or `--tokenizer` can name a converted one"
             raise CheckpointError(f"cannot load the tokenizer in {folder}: {reason}") from error
     return tokenizer
+
+
+def _as_utf8(file: Path) -> bytes:
+    data = file.read_bytes()
+    try:  # SentencePiece's model is binary
+        return data if file.suffix == ".model" else data.decode(json.detect_encoding(data)).encode()
+    except UnicodeError:
+        raise ValueError(f"{file.name} is cut off, or is not Unicode text") from None

@@ -68,7 +68,6 @@ def test_on_every_route(scripted, path, stream, fields, cause):
         (CHAT, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "'x'"),
         (CHAT, {"tools": [{"type": "function", "function": {"name": "a b"}}]}, "name"),
         (CHAT, {"tools": [{"type": "custom"}]}, "must be a function"),
-        (CHAT, {"reasoning_effort": "high"}, "does not reason"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
         *((RESPONSES, {"input": empty}, "empty") for empty in ("", [])),

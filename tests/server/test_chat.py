@@ -102,7 +102,7 @@ def test_reasoning_sent_back_reaches_the_prompt(scripted, key):
 
 
 def test_every_route_gives_the_ids_of_apply_chat_template(scripted, tmp_path):
-    turns = [{"role": role, "content": "ab"} for role in ("system", "user", "assistant", "user")]
+    turns = [{"role": role, "content": "a\nb"} for role in ("system", "user", "assistant", "user")]
     reference = AutoTokenizer.from_pretrained(write_tokenizer(tmp_path, "plain"))
     expected = reference.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
     assert expected.count(257) == 1  # one BOS
@@ -119,7 +119,7 @@ def test_reasoning_effort(scripted):
     server = scripted("harmony")
     server.post(PATH, reasoning_effort="high")
     assert "Reasoning: high" in server.prompt
-    assert server.post(PATH, reasoning_effort="none").status_code == 400
+    assert server.post(PATH, reasoning_effort="utmost").status_code == 400
     server = scripted("qwen")
     server.post(PATH, reasoning_effort="none")
     assert server.prompt.endswith("</think>\n\n")

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from minimoe.text.detokenizer import Detokenizer, StopMatcher
+from minimoe.text.detokenizer import Detokenizer
 from minimoe.text.tokenizer import Tokenizer
 from tests.text.vocabularies import CORPUS, write_byte_level, write_sentencepiece
 
@@ -43,31 +43,3 @@ def test_sentencepiece_text_continues_its_prompt(tmp_path):
     ids = tokenizer.encode("ab ab é😀\n a")
     detokenizer = Detokenizer(tokenizer)
     assert tokenizer.decode(ids[:2]) + "".join(detokenizer.push([i]) for i in ids[2:]) == "ab ab é😀\n a"
-
-
-def cut_at_stop(text, stops):
-    for end in range(len(text) + 1):
-        if complete := [stop for stop in stops if text[:end].endswith(stop)]:
-            stop = max(complete, key=len)
-            return text[: end - len(stop)], stop
-    return text, None
-
-
-def test_any_text_in_any_pieces_stops_at_the_same_place_and_holds_back_no_more_than_it_must():
-    rng = random.Random(0)
-    for _ in range(3000):
-        text = "".join(rng.choices("abé", k=rng.randint(0, 20)))
-        stops = ["".join(rng.choices("abé", k=rng.randint(1, 6))) for _ in range(rng.randint(0, 6))]
-        matcher, seen, sent = StopMatcher(stops), "", ""
-        for piece in pieces(rng, text):
-            seen += piece
-            sent += matcher.push(piece)
-            if matcher.matched is None:
-                open_ends = [i for i in range(len(seen)) if any(s.startswith(seen[i:]) for s in stops)]
-                assert sent == seen[: min(open_ends, default=len(seen))]
-        assert (sent + matcher.flush(), matcher.matched) == cut_at_stop(text, stops)
-
-
-def test_the_start_of_a_stop_string_arrives_at_the_end():
-    matcher = StopMatcher(["abc"])
-    assert [matcher.push("a"), matcher.push("b"), matcher.flush()] == ["", "", "ab"]

@@ -1,5 +1,7 @@
 import json
+from functools import cache
 
+import jsonschema_rs
 import numpy as np
 import pytest
 
@@ -7,8 +9,8 @@ from minimoe.engine.limits import Limits
 from minimoe.engine.params import StructuredOutputsParams as Form
 from minimoe.text.grammar import Calls, Vocabulary, build_grammar
 from minimoe.text.replies import ReplyFormat, reply_format
-from minimoe.text.tokenizer import Tokenizer
-from tests.text.reply_families import END, FAMILIES, VOCAB_SIZE, write_tokenizer
+from tests.text.reply_families import END, VOCAB_SIZE
+from tests.text.writing import QUESTION, THOUGHTS, UNQUOTED, joined, parser_for, write_calls
 
 LIMITS = Limits(VOCAB_SIZE, 4096, eos_token_ids=(END,))
 CITY = {
@@ -20,30 +22,34 @@ CITY = {
 }
 FUNCTIONS = [{"name": "weather", "parameters": CITY}, {"name": "now"}]
 OSLO = '{"city": "Oslo"}'
-CALL = f'{{"name": "weather", "arguments": {OSLO}}}'
-THOUGHT = "<|channel|>analysis<|message|>Any {text<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
 # For each family: what comes before an answer, and a call.
 REPLIES = {
-    "harmony": (
-        f"{THOUGHT}<|channel|>final<|message|>",
-        f"{THOUGHT}<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{OSLO}",
-    ),
-    "qwen": ("<think>\nAny {text\n</think>\n\n", f"<think>Hm</think>\n\n<tool_call>\n{CALL}\n</tool_call>"),
-    "granite": ("", f"<tool_call>[{CALL}]"),
+    family: (
+        thought + FINAL * (family == "harmony"),
+        thought + write_calls(family, ("weather", {"city": "Oslo"})),
+    )
+    for family, thought in THOUGHTS.items()
 }
 
 
-@pytest.fixture(scope="module")
-def tokenizers(tmp_path_factory):
-    return {
-        family: Tokenizer(write_tokenizer(tmp_path_factory.mktemp(family), family)) for family in FAMILIES
-    }
+@cache
+def vocabulary_of(tokenizer):
+    return Vocabulary(tokenizer.backend.to_str(), tokenizer.backend.get_vocab_size(), LIMITS)
 
 
 def compile_for(tokenizer, answer=None, calls=None, **variables):
-    prompt = tokenizer.render_chat([{"role": "user", "content": "Hi"}], **variables)
-    vocabulary = Vocabulary(tokenizer.backend.to_str(), tokenizer.backend.get_vocab_size(), LIMITS)
-    return vocabulary.compile(build_grammar(reply_format(tokenizer), prompt, answer, calls)), prompt
+    prompt = tokenizer.render_chat(QUESTION, **variables)
+    return vocabulary_of(tokenizer).compile(build_grammar(reply_format(tokenizer), prompt, answer, calls))
+
+
+def accepts_call(tokenizers, family, parameters, strict):
+    """A test of arguments."""
+    functions = [{"name": "f", "parameters": parameters, "strict": strict}]
+    constraint = compile_for(tokenizers[family], calls=Calls(functions, required=True))
+    return lambda arguments: accepts(
+        tokenizers[family], constraint, THOUGHTS[family] + write_calls(family, ("f", arguments))
+    )
 
 
 def allowed(constraint):
@@ -77,7 +83,7 @@ def accepts(tokenizer, constraint, reply):
 @pytest.mark.parametrize("family", REPLIES)
 def test_the_answer_is_bound_and_the_reasoning_is_free(tokenizers, family, form, good, bad):
     tokenizer, lead = tokenizers[family], REPLIES[family][0]
-    constraint, _ = compile_for(tokenizer, form)
+    constraint = compile_for(tokenizer, form)
     assert accepts(tokenizer, constraint, lead + good)
     assert not accepts(tokenizer, constraint, lead + bad)
     assert not accepts(tokenizer, constraint, lead)
@@ -85,16 +91,15 @@ def test_the_answer_is_bound_and_the_reasoning_is_free(tokenizers, family, form,
 
 def test_no_reasoning_where_the_prompt_rules_it_out(tokenizers):
     qwen = tokenizers["qwen"]
-    vocabulary = Vocabulary(qwen.backend.to_str(), qwen.backend.get_vocab_size(), LIMITS)
-    raw = vocabulary.compile(build_grammar(ReplyFormat(qwen), [1], Form(json=CITY)))
-    for constraint in raw, compile_for(qwen, Form(json=CITY), enable_thinking=False)[0]:
+    raw = vocabulary_of(qwen).compile(build_grammar(ReplyFormat(qwen), [1], Form(json=CITY)))
+    for constraint in raw, compile_for(qwen, Form(json=CITY), enable_thinking=False):
         assert accepts(qwen, constraint, OSLO)
         assert not accepts(qwen, constraint, "<think>Hm</think>" + OSLO)
 
 
 def test_white_space_is_bounded(tokenizers):
     plain = tokenizers["plain"]
-    constraint, _ = compile_for(plain, Form(json={"x-guidance": {"whitespace_pattern": " +"}}))
+    constraint = compile_for(plain, Form(json={"x-guidance": {"whitespace_pattern": " +"}}))
     assert accepts(plain, constraint, "[" + " " * 32 + "]")
     assert not any(accepts(plain, constraint, text) for text in ("[" + " " * 33 + "]", " []", "[] "))
 
@@ -104,7 +109,7 @@ def test_calls(tokenizers, family):
     tokenizer, (lead, call) = tokenizers[family], REPLIES[family]
 
     def verdicts(answer, required):
-        constraint, _ = compile_for(tokenizer, answer, Calls(FUNCTIONS, required))
+        constraint = compile_for(tokenizer, answer, Calls(FUNCTIONS, required))
         replies = (
             call,
             call.replace("Oslo", "Bern"),
@@ -120,24 +125,151 @@ def test_calls(tokenizers, family):
 
 
 @pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("family", [family for family in REPLIES if family != "harmony"])
+def test_a_second_call_needs_leave(tokenizers, family, parallel):
+    constraint = compile_for(tokenizers[family], calls=Calls(FUNCTIONS, required=True, parallel=parallel))
+    reply = THOUGHTS[family] + write_calls(family, ("now", {}), ("weather", {"city": "Rome"}))
+    assert accepts(tokenizers[family], constraint, reply) == parallel
+
+
+@pytest.mark.parametrize(
+    ("family", "reply"),
+    [
+        ("granite", f'Well <tool_call>[{{"name": "weather", "arguments": {OSLO}}}]'),
+        (
+            "qwen_xml",
+            "</think>So <function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>",
+        ),
+        ("harmony", f" to=functions.weather<|channel|>commentary json<|message|>{OSLO}"),
+        ("harmony", f"<|channel|>commentary to=functions.weather<|constrain|>json<|message|>{OSLO}"),
+        (
+            "harmony",
+            "<|channel|>commentary<|message|>A plan<|end|><|start|>assistant"
+            f"<|channel|>commentary to=functions.weather<|message|>{OSLO}",
+        ),
+    ],
+)
+def test_other_ways_to_open_a_call_are_bound_too(tokenizers, family, reply):
+    constraint = compile_for(tokenizers[family], calls=Calls(FUNCTIONS, required=False))
+    assert accepts(tokenizers[family], constraint, reply)
+    assert not accepts(tokenizers[family], constraint, reply.replace("Oslo", "Bern"))
+
+
+def closed(*required, **properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(required),
+        "additionalProperties": False,
+    }
+
+
+RICH = closed(
+    "code",
+    "tree",
+    code={"type": "string", "pattern": "^[0-9]{3}$"},
+    note={"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
+    day={"type": "string", "format": "date"},
+    count={"type": "integer", "minimum": 1, "maximum": 20},
+    flags={"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2},
+    pair={
+        "type": "array",
+        "prefixItems": [{"const": "a"}, {"enum": [1, None]}],
+        "items": False,
+        "minItems": 2,
+    },
+    tree={"$ref": "#/$defs/tree"},
+) | {"$defs": {"tree": closed("leaf", leaf={"enum": ["x", 2]}, next={"$ref": "#/$defs/tree"})}}
+
+
+@pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("family", REPLIES)
-def test_whatever_the_masks_allow_parses_as_a_call(tokenizers, family, parallel):
+def test_whatever_the_masks_allow_parses_as_calls_that_fit_the_schema(tokenizers, family, strict):
     tokenizer, random = tokenizers[family], np.random.default_rng(0)
-    start, prompt = compile_for(tokenizer, calls=Calls(FUNCTIONS, required=True, parallel=parallel))
-    for _ in range(10):
-        constraint, parser = start.copy(), reply_format(tokenizer).parser(prompt, ["weather", "now"])
-        pieces = []
+    start = compile_for(
+        tokenizer, calls=Calls([{"name": "weather", "parameters": RICH, "strict": strict}], True)
+    )
+    for _ in range(12):
+        constraint, parser, pieces = start.copy(), parser_for(tokenizer, RICH), []
         while not constraint.finished:
             token = int(random.choice(allowed(constraint)))
             constraint.advance(token)
-            pieces += parser.feed(token)
-        pieces += parser.flush()
-        assert not [text for kind, text in pieces if kind == "content"]
-        names = [text for kind, text in pieces if kind == "call"]
-        assert len(names) == 1 or (parallel and names)
-        arguments = "".join(text for kind, text in pieces if kind == "arguments")
-        first, _ = json.JSONDecoder().raw_decode(arguments)
-        assert first in ([{"city": "Oslo"}, {"city": "Rome"}] if names[0] == "weather" else [{}])
+            pieces += parser.feed(token) if token != END else []
+        pieces = joined(pieces + parser.flush())
+        assert family == "harmony" or "content" not in dict(pieces)  # gpt-oss may write a preamble
+        assert dict(pieces)["call"] == "weather"
+        for arguments in (text for kind, text in pieces if kind == "arguments"):
+            jsonschema_rs.validate(RICH, json.loads(arguments))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("family", REPLIES)
+def test_arguments_are_bound_in_each_syntax(tokenizers, family, strict):
+    fits = accepts_call(tokenizers, family, RICH, strict)
+    good = {"code": "007", "note": "é\n", "day": "2024-02-29", "count": 20, "flags": [True, False]}
+    good |= {"pair": ["a", None], "tree": {"leaf": "x", "next": {"leaf": 2}}}
+    assert fits(good)
+    assert fits({"code": "123", "note": None, "tree": {"leaf": 2}})
+    bad = {
+        "code": "07",
+        "note": "four",
+        "day": "2024-13-01",
+        "count": 21,
+        "flags": [],
+        "pair": ["a"],
+        "tree": {},
+    }
+    assert not [key for key in bad if fits(good | {key: bad[key]})]
+    assert not fits(good | {"other": 1})
+    assert not fits({"code": "007"})
+
+
+@pytest.mark.parametrize("family", REPLIES)
+def test_a_function_that_is_not_strict_takes_any_order_and_passes_over_what_cannot_be_enforced(
+    tokenizers, family
+):
+    inner = {"properties": {"x": {}, "y": {"$ref": "#/missing"}}}
+    properties = {"a": {"type": "string", "pattern": "(?=a)a", "format": "path"}, "b": inner}
+    properties["c"] = {"type": "number", "minimum": 0, "maximum": 1.797e308}
+    fits = accepts_call(tokenizers, family, {"properties": properties, "required": ["a"]}, strict=False)
+    assert fits({"c": 1.5, "more": [{"k": None}], "b": {"y": 1, "x": "s"}, "a": "b"})
+    assert not fits({"c": -1, "a": "b"})
+    assert not fits({"c": 1})
+
+
+@pytest.mark.parametrize("family", [*UNQUOTED, "gemma"])
+def test_a_strict_schema_that_the_syntax_cannot_keep_is_refused(tokenizers, family):
+    for parameters, cause in (
+        (closed(a={"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (closed(a={"type": "string", "format": "ipv6"}), "ipv6"),
+        ({"minProperties": 1}, "minProperties"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            accepts_call(tokenizers, family, parameters, strict=True)
+
+
+def test_a_tagged_union_whose_tags_have_defaults(tokenizers):
+    pets = {
+        name: {"type": "object", "properties": {"kind": {"const": name, "default": name}}} for name in "ab"
+    }
+    union = {"oneOf": [{"$ref": f"#/$defs/{name}"} for name in pets]}
+    named = {
+        "type": "object",
+        "propertyNames": {"type": "string"},
+        "additionalProperties": union,
+        "$defs": pets,
+    }
+    constraint = compile_for(tokenizers["plain"], Form(json=named))
+    replies = '{"x": {"kind": "b"}}', '{"x": {"kind": "c"}}', '{"x": {}}'
+    assert [accepts(tokenizers["plain"], constraint, reply) for reply in replies] == [True, False, False]
+
+
+@pytest.mark.parametrize(("family", "strict"), [("qwen", True), ("qwen", False), ("qwen_xml", True)])
+def test_five_hundred_optional_properties(tokenizers, family, strict):
+    parameters = closed(**{f"p{i}": {"type": "integer"} for i in range(500)})
+    fits = accepts_call(tokenizers, family, parameters, strict)
+    assert fits({"p1": 1, "p499": 2})
+    assert not fits({"p500": 1})
 
 
 @pytest.mark.parametrize(
@@ -146,6 +278,8 @@ def test_whatever_the_masks_allow_parses_as_a_call(tokenizers, family, parallel)
         (Form(json={"type": "nonsense"}), "nonsense"),
         (Form(json={"$ref": "#/missing"}), "missing"),
         (Form(json={"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (Form(json={"oneOf": [{"minimum": 1}, {"maximum": 2}]}), "may overlap: use anyOf"),
+        (Form(json={"properties": {str(i): {} for i in range(1025)}}), "the limit is 1024"),
         (Form(json="{"), "not valid JSON"),
         (Form(json="3"), "must be an object"),
         (Form(regex="(a"), "unclosed group"),
@@ -162,7 +296,7 @@ def test_a_bad_grammar_names_its_cause(tokenizers, form, calls, cause):
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack(tokenizers):
     chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {"7000": {"const": 1}}
-    constraint, _ = compile_for(tokenizers["plain"], Form(json={"$ref": "#/$defs/0", "$defs": chain}))
+    constraint = compile_for(tokenizers["plain"], Form(json={"$ref": "#/$defs/0", "$defs": chain}))
     assert not constraint.finished
 
 

@@ -4,18 +4,20 @@ The analysis channel is reasoning, a message addressed `to=functions.NAME` is a 
 and the rest is the answer. Text that stands where a header is due is taken as the answer too.
 """
 
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from minimoe.engine.params import SamplingParams
 from minimoe.text.detokenizer import Detokenizer
-from minimoe.text.replies.plain import Kind, Parser, Piece, ReplyFormat
+from minimoe.text.replies.plain import Functions, Kind, Parser, Piece, ReplyFormat, quoted
 from minimoe.text.tokenizer import Tokenizer
 
 _LONGEST_HEADER = 256  # characters
 _HEADER_WORDS = re.compile(r"(\s*(assistant|analysis|commentary|final|json|to=\S*)(?!\w))*\s*")
 _CHANNELS = ("analysis", "commentary", "final")
+_LEVELS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}
+_LEVELS |= {"high": "high", "xhigh": "high", "max": "high"}
 
 
 class HarmonyFormat(ReplyFormat):
@@ -29,35 +31,44 @@ class HarmonyFormat(ReplyFormat):
         self.stop_ids = (self._ids["call"], self._ids["return"])
 
     def parser(
-        self, prompt_ids: Sequence[int], tools: Collection[str] = (), skip_special_tokens: bool = True
+        self, prompt_ids: Sequence[int], params: SamplingParams, functions: Functions, continues: bool = False
     ) -> Parser:
-        parser = _HarmonyParser(Detokenizer(self._tokenizer, skip_special_tokens), self._marks, tools)
+        detokenizer = Detokenizer(self._tokenizer, params.skip_special_tokens)
+        parser = _HarmonyParser(detokenizer, self._marks, functions, bound=bool(params.structured_outputs))
         last_mark = next((self._marks[token] for token in reversed(prompt_ids) if token in self._marks), None)
         if last_mark == "message":  # the prompt ends inside the answer, which the reply continues
             parser.kind = "content"
         return parser
 
     def effort_variables(self, effort: str) -> dict[str, Any]:
-        if effort not in ("low", "medium", "high"):
-            raise ValueError(f"this model's reasoning effort is low, medium or high, not {effort!r}")
-        return {"reasoning_effort": effort}
+        if effort not in _LEVELS:
+            raise ValueError(f"the reasoning effort is one of {', '.join(_LEVELS)}, not {effort!r}")
+        return {"reasoning_effort": _LEVELS[effort]}
 
     def lark(
         self, prompt_ids: Sequence[int], answer: str | None, calls: Mapping[str, str], parallel: bool
     ) -> str:
-        start, channel, constrain, message, end = (f"<[{i}]>" for i in list(self._ids.values())[:5])
-        as_json = f'(" " {constrain} "json")?'
-        endings = [f'"final" {as_json} {message} {answer}'] if answer else []
+        start, channel, constrain, message, end = map(self.literal, self.TOKENS[:5])
+        body = f'(" "? {constrain} "json" | " json")? {message}'
+        endings = [f'{channel} "final" {body} {answer}'] if answer else []
         for name, arguments in calls.items():
-            endings.append(f"{json.dumps('commentary to=functions.' + name)} {as_json} {message} {arguments}")
-        thought = f'{channel} "analysis" {message} TEXT {end} {start} "assistant"'
-        return f"start: ({thought})? {channel} ({' | '.join(endings)})"
+            to = quoted(f" to=functions.{name}")
+            endings.append(f'({channel} "commentary" {to} | {to} {channel} "commentary") {body} {arguments}')
+        free = f'{message} TEXT {end} {start} "assistant"'
+        return (
+            f'start: ({channel} "analysis" {free})? ({channel} "commentary" {free})? ({" | ".join(endings)})'
+        )
 
 
 class _HarmonyParser(Parser):
-    def __init__(self, detokenizer: Detokenizer, marks: Mapping[int, str], tools: Collection[str]) -> None:
+    def __init__(
+        self, detokenizer: Detokenizer, marks: Mapping[int, str], tools: Collection[str], bound: bool
+    ) -> None:
         super().__init__(detokenizer)
-        self._marks, self._tools = marks, tools
+        self._marks = marks
+        self._tools = tools
+        # A preamble is shown to the user, unless it would spoil an answer that must have a form.
+        self._thought_channels = ("analysis", "commentary") if bound else ("analysis",)
         self.kind: Kind | None = None  # of the message's body; None while in a header
         self._header = ""
         self._has_channel = False
@@ -67,7 +78,10 @@ class _HarmonyParser(Parser):
     def feed(self, token: int) -> list[Piece]:
         mark = self._marks.get(token)
         if mark is None:
-            return self._take(self._detokenizer.push((token,)))
+            pieces = self._take(self._detokenizer.push((token,)))
+            self.in_answer = self.kind == "content"
+            return pieces
+        self.in_answer = False
         pieces = self._take(self._detokenizer.flush())
         if mark == "message":
             return pieces + self._open_body() if self.kind is None else pieces
@@ -115,14 +129,17 @@ class _HarmonyParser(Parser):
         return self._open_body() + self._take(body)
 
     def _open_body(self) -> list[Piece]:
-        header, self._header, self._has_channel, self._empty = self._header, "", False, True
+        header = self._header
+        self._header = ""
+        self._has_channel = False
+        self._empty = True
         recipient = match[1] if (match := re.search(r"to=(\S+)", header)) else "assistant"
         name = recipient.removeprefix("functions.")
         if self._tools and name and (name != recipient or name in self._tools):
             self.kind = "arguments"
             return [("call", name)]
         # A message to a tool that nobody runs, such as the browser, is only a thought.
-        self.reasoning = recipient != "assistant" or "analysis" in header
+        self.reasoning = recipient != "assistant" or any(name in header for name in self._thought_channels)
         self.kind = "reasoning" if self.reasoning else "content"
         return []
 
@@ -131,5 +148,8 @@ class _HarmonyParser(Parser):
         pieces = self._abandon_header() if unopened else []
         if self.kind == "arguments" and self._empty:
             pieces.append(("arguments", "{}"))
-        self.kind, self.reasoning, self._header, self._has_channel = None, False, "", False
+        self.kind = None
+        self.reasoning = False
+        self._header = ""
+        self._has_channel = False
         return pieces

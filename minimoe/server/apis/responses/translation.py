@@ -60,4 +60,4 @@ def _assistant_turn(messages: list[Object], *lacking: str) -> Object:
 
 
 def _text(content: str | list[TextPart]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
