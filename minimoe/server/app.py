@@ -4,7 +4,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from importlib.resources import files
 from typing import Any, cast
 
 from fastapi import FastAPI
@@ -13,11 +12,12 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from minimoe import __version__
+from minimoe.server import page
 from minimoe.server.access import JOB, Access
 from minimoe.server.apis import tokens
 from minimoe.server.apis.model import ServedModel
@@ -42,10 +42,6 @@ POST_ROUTES: Sequence[tuple[str, str, type[Schema], Prepare]] = (
     ("/v1/responses", "response", ResponsesRequest, ResponsesWriter),
     ("/tokenize", "tokenize", tokens.TokenizeRequest, tokens.tokenize),
     ("/detokenize", "detokenize", tokens.DetokenizeRequest, tokens.detokenize),
-)
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-    "connect-src 'self'; frame-ancestors 'none'"
 )
 
 
@@ -120,7 +116,6 @@ def _taking(schema: type[Schema]) -> Callable[..., None]:
 
 
 def _add_get_routes(app: FastAPI, model: ServedModel, dispatcher: Dispatcher) -> None:
-    page = files("minimoe.server").joinpath("chat.html").read_bytes()
     card = {"object": "model", "created": int(time.time()), "owned_by": "minimoe"}
     card["max_model_len"] = model.limits.max_model_len
 
@@ -150,7 +145,9 @@ def _add_get_routes(app: FastAPI, model: ServedModel, dispatcher: Dispatcher) ->
 
     @app.get("/")
     async def chat_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+        return page.response("index.html")
+
+    app.routes.extend(page.file_routes())
 
     for route in list(app.routes):  # health checks often ask with HEAD, which FastAPI does not add
         if isinstance(route, APIRoute) and route.methods == {"GET"}:

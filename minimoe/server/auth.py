@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from minimoe.server import page
 from minimoe.server.errors import ApiError
 
-_OPEN_PATHS = ("/", "/health")
+_OPEN_PATHS = ("/", "/health", *page.FILES)
 
 
 class RequireKey:

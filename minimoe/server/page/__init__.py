@@ -1,0 +1,23 @@
+"""The chat page: static files, which hold no secret and so need no API key."""
+
+from importlib.resources import files
+
+from starlette.responses import Response
+from starlette.routing import Route
+
+_POLICY = "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; connect-src 'self'; "
+_POLICY += "frame-ancestors 'none'"
+_HEADERS = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+
+FILES = {f"/page/{name}": name for name in ("style.css", "chat.js", "api.js", "markdown.js")}
+
+
+def response(name: str) -> Response:
+    content = files(__name__).joinpath(name).read_bytes()
+    return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[name.rpartition(".")[2]])
+
+
+def file_routes() -> list[Route]:
+    """What `index.html` loads."""
+    return [Route(path, lambda request, name=name: response(name)) for path, name in FILES.items()]
