@@ -14,25 +14,28 @@ from collections.abc import Callable
 import torch
 
 from minimoe.engine.device.inputs import Inputs
+from minimoe.engine.device.layout import CacheLayout
 from minimoe.engine.device.sizes import StepSizes
 from minimoe.engine.limits import Limits
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.scheduling.cache import Cache
 from minimoe.engine.scheduling.loop import Loop
-from minimoe.engine.scheduling.paging import Paging, Table
+from minimoe.engine.scheduling.paging import Paging
 from minimoe.engine.scheduling.request import RequestFactory
 from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.engine.scheduling.step import Edits, Result, Step
 from minimoe.kernels.types import PAGE_SIZE
+from minimoe.models.batch import CacheSpec
 
 LIMITS = Limits(200_000, 32_768)
 SIZES = StepSizes(1792, 16384)
-TABLES = [Table(PAGE_SIZE, 128), Table(PAGE_SIZE)]
+CPU = torch.device("cpu")
+LAYOUT = CacheLayout([CacheSpec((PAGE_SIZE,), window) for window in (128, None)], torch.bfloat16, CPU)
 
 
 class NoModel:
     def __init__(self) -> None:
-        self.inputs = Inputs(SIZES, TABLES, False, LIMITS.max_model_len, torch.device("cpu"))
+        self.inputs = Inputs(SIZES, LAYOUT, LIMITS.max_model_len, CPU)
         self.sent = 0.0
 
     def forward(self, step: Step) -> None:
@@ -46,7 +49,7 @@ class NoModel:
 
 
 def main() -> None:
-    cache = Cache(Paging(TABLES, SIZES.budget), 150_000)
+    cache = Cache(Paging(LAYOUT.tables, SIZES.budget), 150_000)
     factory = RequestFactory(LIMITS)
     scheduler, runner = Scheduler(cache, SIZES.slots, 2048, LIMITS.vocab_size), NoModel()
     loop = Loop(scheduler, runner, overlap=True)

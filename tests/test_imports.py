@@ -3,44 +3,72 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parent.parent / "minimoe"
-LEVELS = {
-    "kernels": 0,
-    "checkpoint": 1,
-    "models": 2,
-    "engine": 3,
-    "text": 4,
-    "jobs": 5,
-    "llm": 6,
-    "server": 6,
+ROOT = Path(__file__).parent.parent
+# A part may import those on earlier lines. What no line names, such as the package's own __init__, is on top.
+LAYERS = [
+    ["kernels"],
+    ["checkpoint"],
+    ["models"],
+    ["engine"],
+    ["text"],
+    ["jobs"],
+    ["llm", "server"],
+]
+ENGINE_LAYERS = [
+    ["params", "outputs"],
+    ["options", "limits"],
+    ["scheduling"],
+    ["capacity"],
+    ["device"],
+    ["startup"],
+    ["ranks"],
+]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "minimoe").rglob("*.py")
 }
-TOP = 7  # the level of the rest
 
 
-def imported_parts(path):
-    package = ["minimoe", *path.relative_to(PACKAGE).parts[:-1]]
+def imported_by(path):
+    """The package's modules that a file names in any import, also inside a function."""
     for node in ast.walk(ast.parse(path.read_text())):
-        names = []
         if isinstance(node, ast.Import):
-            names = [alias.name.split(".") for alias in node.names]
+            yield from (alias.name for alias in node.names if alias.name in MODULES)
         elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) - node.level + 1] if node.level else []
-            module = node.module.split(".") if node.module else []
-            names = [[*base, *module, alias.name] for alias in node.names]
-        yield from (name[1] for name in names if name[0] == "minimoe" and len(name) > 1)
+            assert not node.level, f"{path} has a relative import"
+            for alias in node.names:
+                if (submodule := f"{node.module}.{alias.name}") in MODULES:
+                    yield submodule
+                elif node.module in MODULES and alias.name != "__version__":
+                    yield node.module
 
 
-def test_imports_run_one_way():
+IMPORTS = {module: set(imported_by(path)) for module, path in MODULES.items()}
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert len(list(TopologicalSorter(IMPORTS).static_order())) == len(MODULES)
+
+
+@pytest.mark.parametrize(("package", "layers"), [("minimoe.", LAYERS), ("minimoe.engine.", ENGINE_LAYERS)])
+def test_imports_run_one_way(package, layers):
+    levels = {part: level for level, parts in enumerate(layers) for part in parts}
+
+    def part(module):
+        return module.removeprefix(package).partition(".")[0]
+
     upward = [
-        f"{path.relative_to(PACKAGE)} imports {other}"
-        for path in PACKAGE.rglob("*.py")
-        if (own := path.relative_to(PACKAGE).parts[0].removesuffix(".py")) in LEVELS
-        for other in imported_parts(path)
-        if other != own and other != "__version__" and LEVELS.get(other, TOP) >= LEVELS[own]
+        f"{module} imports {other}"
+        for module, others in IMPORTS.items()
+        if module.startswith(package) and part(module) in levels
+        for other in others
+        if f"{other}.".startswith(package) and part(other) != part(module)
+        if levels.get(part(other), len(layers)) >= levels[part(module)]
     ]
     assert not upward
 
@@ -57,6 +85,6 @@ def test_imports_run_one_way():
 )
 def test_heavy_packages_load_only_when_needed(statement, unwanted):
     script = f"import sys; {statement}; print(*sys.modules)"
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=PACKAGE.parent)
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
     assert run.returncode == 0, run.stderr
     assert not set(unwanted.split()) & set(run.stdout.split())

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -31,7 +32,7 @@ class Engine:
         self.device = choose_device(options)
         split = options.tensor_parallel_size > 1 or as_rank
         self._leader = leader = Leader(model, self.device, options) if split else None
-        self.folder = resolve(model, check=check_config)
+        self.folder = resolve(model, check=partial(check_config, overrides=options.hf_overrides))
         on_gpu = self.device.type == "cuda"
         # On a stream of its own, steps stay in order whichever streams the callers are in.
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None

@@ -65,7 +65,14 @@ def load(
 ) -> tuple[Runner, Limits]:
     """Load the model, and apply the options that do not depend on memory."""
     dtype = None if options.dtype in (None, "auto") else getattr(torch, str(options.dtype))
-    model = load_model(folder, device, dtype, communicator, fp8_activations=options.fp8_activations)
+    model = load_model(
+        folder,
+        device,
+        dtype,
+        communicator,
+        fp8_activations=options.fp8_activations,
+        overrides=options.hf_overrides,
+    )
     length = options.max_model_len or model.max_positions
     if length > model.max_positions:
         raise ValueError(f"max_model_len is {length}, and the model has {model.max_positions} positions")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 
 from minimoe.engine.engine import Engine
@@ -51,6 +52,14 @@ def run(engine, requests, *, staggered=False, **extras):
             answer.finish_reason, answer.cached = output.finish_reason, output.num_cached_tokens
             answer.error = output.error
     return answers
+
+
+def assert_same(answers, expected):
+    for answer, wanted in zip(answers, expected, strict=True):
+        assert answer.tokens == wanted.tokens
+        ours, theirs = (a.logprobs + (a.prompt_logprobs or [])[1:] for a in (answer, wanted))
+        assert [(e.token_id, e.top_ids) for e in ours] == [(e.token_id, e.top_ids) for e in theirs]
+        assert [e.logprob for e in ours] == pytest.approx([e.logprob for e in theirs], abs=1e-4)
 
 
 def check_nan(engine):

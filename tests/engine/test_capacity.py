@@ -1,7 +1,7 @@
 """How real models' caches divide an H100's memory."""
 
 import logging
-from types import SimpleNamespace
+import math
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ GEMMA = ([CacheSpec((2, 8, 16, 256), 1024)] * 5 + [CacheSpec((2, 2, 16, 512), No
 
 
 def fit(specs, gigabytes, **options):
-    layout = CacheLayout(SimpleNamespace(cache_specs=specs, dtype=torch.bfloat16, device="meta"))
+    layout = CacheLayout(specs, torch.bfloat16, "meta")
     paging, room = Paging(layout.tables, 16384, 64 if layout.state_bytes else None), int(gigabytes * 1e9)
     options = EngineOptions(**options)
     capacity = divide(
@@ -61,3 +61,14 @@ def test_gemmas_unequal_pages_waste_nothing(length):
     exact = (25 * 128 * min(length, 1024 + 16) + 5 * 64 * length) * 1024 // 16
     assert paging.needed(length, chunk=1) * layout.page_bytes == pytest.approx(exact, rel=0.01)
     assert capacity.length == 262_144
+
+
+def test_pages_of_any_two_sizes_stay_within_their_own_bytes():
+    for sizes in ((a, b) for a in range(1, 14) for b in range(1, a)):
+        layout = CacheLayout([CacheSpec((size,), None) for size in sizes], torch.uint8, "meta")
+        for size, table, stride, cache in zip(
+            sizes, layout.tables, layout.strides, layout.allocate(20, 0), strict=True
+        ):
+            for page in range(20):
+                end = math.ceil(page * stride) + table.page_size // 16
+                assert table.page_size and end <= len(cache) and end * size <= (page + 1) * layout.page_bytes

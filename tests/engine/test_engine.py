@@ -18,7 +18,7 @@ from minimoe.engine.params import SamplingParams
 from minimoe.engine.scheduling import rules
 from tests.checkpoints import load_reference, reference_logprobs, write_checkpoint
 from tests.engine.accuracy import check_accuracy
-from tests.engine.drive import check_nan, run, start
+from tests.engine.drive import assert_same, check_nan, run, start
 
 EXACT = {"dtype": "float32", "kv_cache_tokens": 2048}
 MODELS = {
@@ -62,14 +62,6 @@ def alone(request, tmp_path_factory):
     requests.append((shared, SamplingParams(max_tokens=5, seed=0)))  # fills its pages exactly
     engine = Engine(str(folder), EngineOptions(device="cpu", enable_prefix_caching=False, **EXACT))
     return folder, requests, [run(engine, [request])[0] for request in requests]
-
-
-def assert_same(answers, expected):
-    for answer, wanted in zip(answers, expected, strict=True):
-        assert answer.tokens == wanted.tokens
-        ours, theirs = (a.logprobs + (a.prompt_logprobs or [])[1:] for a in (answer, wanted))
-        assert [(e.token_id, e.top_ids) for e in ours] == [(e.token_id, e.top_ids) for e in theirs]
-        assert [e.logprob for e in ours] == pytest.approx([e.logprob for e in theirs], abs=1e-4)
 
 
 def test_batched_and_then_cached_requests_get_what_they_get_alone(alone):
@@ -257,6 +249,11 @@ def test_a_card_that_torch_cannot_use_is_explained(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "init", old_driver)
     with pytest.raises(ValueError, match=r"CUDA 13\.0.*too old"):
         choice.choose_device(EngineOptions(device="cuda"))
+
+
+def test_overrides_reach_the_model_and_the_end_tokens(folder):
+    engine = start(folder, hf_overrides={"eos_token_id": 77, "sliding_window": 24}, **EXACT)
+    assert 77 in engine.limits.eos_token_ids and engine._scheduler.cache.paging.tables[0].window == 24
 
 
 def test_the_first_step_on_the_cpu_returns_the_first_token(folder):

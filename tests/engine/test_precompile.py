@@ -5,7 +5,8 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.synth_checkpoint import CONFIGS
+from benchmarks.synth_checkpoint import CONFIGS, read_config
+from minimoe.engine.capacity import Capacity
 from minimoe.engine.device import warmup
 from minimoe.engine.device.choice import choose_device
 from minimoe.engine.options import EngineOptions
@@ -15,13 +16,12 @@ from minimoe.engine.startup import load
 from minimoe.kernels.runtime import jit
 
 
-@pytest.mark.parametrize("model", ["gpt-oss-20b", "deepseek-v2-lite", "qwen3-30b-a3b-fp8"])
+@pytest.mark.parametrize(
+    "model", ["gpt-oss-20b", "deepseek-v2-lite", "qwen3.6-35b-a3b-fp8", "gemma-4-26b-a4b"]
+)
 def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypatch):
     fp8 = model.endswith("fp8")
-    config = json.loads((CONFIGS / f"{model}.json").read_text()) | {"num_hidden_layers": 2}
-    if "layer_types" in config:
-        del config["layer_types"][2:]
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(json.dumps(read_config(model, 2)))
     built = set()
     monkeypatch.setattr(jit, "build", lambda kernels, arch: built.update(kernels))
     compile_model(str(tmp_path), "sm_90a", fp8_activations=fp8)
@@ -30,6 +30,7 @@ def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypat
     draw = random.Random(0)
     with jit.collecting("sm_90a") as used:
         runner, _ = load(tmp_path, torch.device("meta"), EngineOptions(fp8_activations=fp8))
+        runner.resize(Capacity(pages=100_000, states=334, slots=333, length=50_000))
         for _ in range(40):
             tokens = round(2 ** draw.uniform(0, 14))
             rows = draw.randint(1, min(tokens, runner.sizes.slots))

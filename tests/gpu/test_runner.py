@@ -43,6 +43,23 @@ def test_graphs_give_what_direct_launches_give(folder):
     assert run(engine, batch) + run(engine, batch[:30], staggered=True) == graphed
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text"])
+def test_a_hybrids_graphs_and_hits_give_what_direct_launches_give(family, tmp_path):
+    engine = start(write_checkpoint(tmp_path, family, gpu=True), device="cuda", kv_cache_tokens=32768)
+
+    def turns():
+        engine.reset_prefix_cache()
+        first = run(
+            engine, [(p, replace(params, max_tokens=70)) for p, params in requests(12, 300, ignore_eos=True)]
+        )
+        return first + run(engine, [(a.prompt + a.tokens, SamplingParams(seed=0)) for a in first])
+
+    graphed = turns()
+    assert all(a.error is None and a.cached >= len(a.prompt) - 64 for a in graphed[12:])
+    engine._loop.runner.graphs = {}
+    assert turns() == graphed
+
+
 def test_steps_do_not_follow_the_callers_stream(folder):
     batch, streams = requests(30, 100), [torch.cuda.Stream(), torch.cuda.Stream()]
     with torch.cuda.stream(streams[0]):

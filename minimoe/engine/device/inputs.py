@@ -9,7 +9,6 @@ The sampling inputs end at the anchor and the forward inputs start there. So eac
 depend on its own size alone, and any pair of them is one run of memory.
 """
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,9 +18,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minimoe import kernels
+from minimoe.engine.device.layout import CacheLayout
 from minimoe.engine.device.sizes import StepSize, StepSizes
 from minimoe.engine.device.transfer import staging, upload
-from minimoe.engine.scheduling.paging import Table
 from minimoe.engine.scheduling.step import Step
 from minimoe.kernels.types import PAGE_SIZE
 
@@ -58,25 +57,20 @@ class SamplingInputs(NamedTuple):
 
 
 class Inputs:
-    def __init__(
-        self,
-        sizes: StepSizes,
-        tables: Sequence[Table],
-        has_states: bool,
-        max_length: int,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, sizes: StepSizes, layout: CacheLayout, max_length: int, device: torch.device) -> None:
+        tables = layout.tables
         self._slots = sizes.slots
         self._tables = len(tables)
-        self._has_states = has_states
+        self._has_states = layout.state_bytes > 0
         self._device = device
-        spans = [table.page_size // PAGE_SIZE for table in tables]  # the kernels' pages in one of the pool's
-        self._spans = np.array(spans) if max(spans) > 1 else None
+        self._spans = np.array([table.page_size // PAGE_SIZE for table in tables])
+        self._strides = np.array([stride.as_integer_ratio() for stride in layout.strides])
+        self._equal_pages = set(layout.strides) == {1}
         self._anchor = (1 + _SAMPLING_LINES) * _align(sizes.slots)
         words = self._anchor + self._layout(sizes.budget).uploaded.stop
         self.buffer = torch.zeros(words, dtype=torch.int32, device=device)
         self.last_tokens = self.buffer[: sizes.slots]
-        width = max(table.pages(max_length) * span for table, span in zip(tables, spans, strict=True))
+        width = max(table.pages(max_length) * table.page_size // PAGE_SIZE for table in tables)
         extent = (len(tables), sizes.slots, width)
         self.page_tables = torch.zeros(extent, dtype=torch.int32, device=device)
         self._host_tables = np.zeros(extent, np.int32)
@@ -127,9 +121,10 @@ class Inputs:
     def _fill_pages(self, to: ForwardInputs, step: Step) -> None:
         table, slot, first, count = np.array(step.page_runs).T
         pages = np.array(step.pages, np.int32)
-        if self._spans is not None:
+        if not self._equal_pages:  # from the pool's pages to the kernels'
             spans = self._spans[table]
-            pages = _ranges(pages * spans.repeat(count), spans.repeat(count))
+            numerators, denominators = self._strides[table.repeat(count)].T
+            pages = _ranges(-(-pages * numerators // denominators), spans.repeat(count))
             first = first * spans
             count = count * spans
         entries = np.empty((2, len(pages)), np.int32)  # places in the flat table, and pages

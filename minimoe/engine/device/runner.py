@@ -23,7 +23,7 @@ class Runner:
     def __init__(self, model: Decoder, sizes: StepSizes, max_length: int) -> None:
         self.model = model
         self.device = model.device
-        self.layout = CacheLayout(model)
+        self.layout = CacheLayout(model.cache_specs, model.dtype, model.device)
         self._allocate(sizes, max_length, pages=1, states=1)
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}  # by size, and by count of sampled rows
         self._scores: list[list[Logprobs]] = []
@@ -100,6 +100,6 @@ class Runner:
     def _allocate(self, sizes: StepSizes, max_length: int, pages: int, states: int) -> None:
         layout = self.layout
         self.sizes = sizes
-        self.inputs = Inputs(sizes, layout.tables, layout.state_bytes > 0, max_length, self.device)
+        self.inputs = Inputs(sizes, layout, max_length, self.device)
         self.sampler = Sampler(self.model, self.inputs, sizes)
         self.caches = layout.allocate(pages, states)

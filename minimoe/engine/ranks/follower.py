@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -40,8 +41,9 @@ def follow(model: str, options: EngineOptions, place: Place, port: int | None = 
     """Work for the rank 0 whose store is on `port`, or else for torchrun's."""
     logging.getLogger("minimoe").setLevel(logging.ERROR)  # rank 0 gives the same notes
     if port is None:  # or this rank would wait for a rank 0 that has refused
-        check_split(resolve(model, weights=False), place.size)
-    device, folder = choose_device(options, place.local_rank), resolve(model, check=check_config)
+        check_split(resolve(model, weights=False), place.size, overrides=options.hf_overrides)
+    device = choose_device(options, place.local_rank)
+    folder = resolve(model, check=partial(check_config, overrides=options.hf_overrides))
     if device.type == "cuda":
         torch.cuda.set_device(device)
     link = Link(launcher_store() if port is None else open_store(port), place, device)

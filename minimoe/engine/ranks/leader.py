@@ -34,7 +34,7 @@ class Leader:
         self._place = launched_place(options)
         needs_cards = device.type == "cuda" and options.device in (None, "cuda") and not self._place
         cards = torch.cuda.device_count() if needs_cards else None
-        check_split(resolve(model, weights=False), options.tensor_parallel_size, cards)
+        check_split(resolve(model, weights=False), options.tensor_parallel_size, cards, options.hf_overrides)
         self.local: Runner  # this rank's own
         self._link: Link | None = None
         self._children: list[subprocess.Popen[bytes]] = []
