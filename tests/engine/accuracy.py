@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 
 from minimoe.engine.params import SamplingParams
+from minimoe.models.batch import StateSpec
 from tests.checkpoints import load_reference
-from tests.engine.drive import run, start
+from tests.engine.drive import run, runner_of, start
 
 BOUND = 1.5  # times the mean logprob error of transformers' own bf16
 TOP = 8
@@ -27,6 +28,8 @@ def scenarios(folder, device, long):
         seed = draw.getrandbits(32)
         return prompt, SamplingParams(max_tokens=new, seed=seed, logprobs=TOP, ignore_eos=True, **more)
 
+    # A hybrid's hits end on a snapshot, and its few states let fewer requests compete for the pages.
+    hybrid = any(isinstance(spec, StateSpec) for spec in runner_of(engine).model.cache_specs)
     shared = text(300)
     answers = {
         "scored prompt": run(engine, [ask(text(long + 100), 8, prompt_logprobs=TOP)]),
@@ -37,9 +40,9 @@ def scenarios(folder, device, long):
         "prefix hit": run(engine, [ask(shared, 1)])
         + run(engine, [ask(shared + text(n), 24) for n in range(10)]),
     }
-    assert all(answer.cached == 288 for answer in answers["prefix hit"][1:])
+    assert all(answer.cached == (256 if hybrid else 288) for answer in answers["prefix hit"][1:])
     before = engine.stats().preemptions
-    answers["preempted"] = run(engine, [ask(text(60), 90) for _ in range(32)])
+    answers["preempted"] = run(engine, [ask(text(150 if hybrid else 60), 90) for _ in range(32)])
     assert engine.stats().preemptions > before
     assert engine.stats().pages_used == 0
     engine.close()
