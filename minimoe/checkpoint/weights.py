@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,21 +90,19 @@ class Weights:
         format = matrix.format
         stack, block = format.for_packing(matrix.map(lambda rows: rows.view(count, -1, rows.shape[1])))
         _, rows, columns = stack.values.shape
+        shape = count, rows, columns
+        others: dict[str, Any] = {"zeros": stack.zeros, "row_scales": stack.row_scales}
         if self.survey or (format == PLAIN and self.dtype == torch.float32):  # packing serves bf16 products
-            return PackedWeights(
-                "plain", (count, rows, columns), activation, stack.values, stack.scales, bias
-            )
+            return PackedWeights("plain", shape, activation, stack.values, stack.scales, bias, **others)
+        rounds = self.fp8_activations and isinstance(format, Fp8Blocks) and columns % format.block == 0
         return kernels.pack_weights(
             stack.values,
             stack.scales,
             bias,
             activation=activation,
             block=block,
-            fp8_activations=self.fp8_activations
-            and isinstance(format, Fp8Blocks)
-            and columns % block[1] == 0,
-            zeros=stack.zeros,
-            row_scales=stack.row_scales,
+            fp8_activations=rounds,
+            **others,
         )
 
     def _dequantized(self, source: Source) -> Tensor:

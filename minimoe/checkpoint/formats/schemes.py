@@ -73,7 +73,7 @@ def read_quantization(config: Config, folder: Path) -> Quantization:
     except re.error as error:
         raise section.error("quant_method", f"its pattern {error.pattern!r} is faulty: {error}") from None
     # AutoGPTQ writes a bias of zeros for a module that has none.
-    return Quantization(rules, rf"{_SPARES}|.*_proj\.bias" if method == "gptq" else _SPARES)
+    return Quantization(rules, rf"{_SPARES}|.*\.bias" if method == "gptq" else _SPARES)
 
 
 def _unquantized(section: Config, *keys: str) -> Rule:
