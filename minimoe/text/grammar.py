@@ -122,10 +122,18 @@ def _arguments_grammar(form: ReplyFormat, function: Mapping[str, Any]) -> dict[s
         return as_json
     if strict:  # so that no syntax takes a schema whose meaning llguidance cannot keep
         _checked([as_json])
+
+    def compiled(parameters: Node) -> dict[str, Any]:
+        lark = _on_deep_stack(lambda: ArgumentsGrammar(form, parameters, strict).lark(_WHITESPACE))
+        _checked([{"lark_grammar": lark}])
+        return {"lark_grammar": lark}
+
     try:
-        return {"lark_grammar": ArgumentsGrammar(form, as_json["json_schema"], strict).lark(_WHITESPACE)}
-    except RecursionError:
-        raise _refusal(f"the parameters of {function['name']!r} are nested too deeply") from None
+        return compiled(as_json["json_schema"])
+    except (ValueError, RecursionError) as error:
+        if strict:
+            raise ValueError(f"in the function {function['name']!r}, {error}") from None
+        return compiled({})
 
 
 def _json_grammar(schema: Mapping[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class CallSyntax:
     quote: str = '"'  # around a string in an object. With any other, keys are bare and nothing is escaped.
     slips: tuple[str, ...] = ()  # what the model may write for the opening, or for the start of the call
     breaks: tuple[str, ...] = ()  # no JSON string can hold these, so they end a call that has a stray quote
+    stops: tuple[str, ...] = ()  # the tokens with which the model asks for the results
 
     @cached_property
     def around_call(self) -> list[str]:
@@ -66,6 +67,7 @@ GLM_4_7 = CallSyntax(
     call="NAMEARGUMENTS</tool_call>",
     between="<tool_call>",
     entry="<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
+    stops=("<|observation|>",),
 )
 GLM_4_5 = CallSyntax(
     sign="<arg_key>",
@@ -73,6 +75,7 @@ GLM_4_5 = CallSyntax(
     call="NAME\nARGUMENTS</tool_call>",
     between="\n<tool_call>",
     entry="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
+    stops=("<|observation|>",),
 )
 GEMMA = CallSyntax(
     sign=r"<\|tool_call>",
@@ -81,6 +84,7 @@ GEMMA = CallSyntax(
     between="<|tool_call>",
     quote='<|"|>',
     breaks=("<tool_call|>",),
+    stops=("<|tool_response>",),
 )
 DEEPSEEK = CallSyntax(
     sign=r"(?s)\A(?!.*```json).*<｜tool▁sep｜>",  # before V3.1, the arguments stood in a code block

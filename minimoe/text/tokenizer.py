@@ -14,6 +14,7 @@ from minimoe.engine.limits import ContextLengthError
 from minimoe.text.length import LowerBound
 from minimoe.text.messages import Message, check_unicode
 from minimoe.text.prompts.template import CUT, ChatTemplate
+from minimoe.text.syntaxes import TAG
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -36,7 +37,8 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
-        self.added_ids = {token.content: token_id for token_id, token in added.items()}
+        # Some added tokens are ordinary text, such as runs of spaces.
+        self.control_ids = {t.content: i for i, t in added.items() if t.special or TAG.fullmatch(t.content)}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)

@@ -70,7 +70,7 @@ FAMILIES = {
     "qwen_xml": (_QWEN_XML, ["<|im_end|>", "<|im_start|>"], _TAGS),
     "glm": (_GLM, ["<|end|>", "<|role|>"], _GLM_TAGS),
     "glm_lines": (_GLM.replace("</arg_key>", "</arg_key>\n"), ["<|end|>", "<|role|>"], _GLM_TAGS),
-    "gemma": (_GEMMA, _GEMMA_TAGS, []),
+    "gemma": (_GEMMA, [*_GEMMA_TAGS, "<|tool_response>"], []),
     "deepseek": (_DEEPSEEK, ["<｜end｜>"], ["<｜role｜>", "<think>", "</think>", *_DEEPSEEK_TAGS]),
     "granite": (_GRANITE, ["<|end_of_text|>", "<|role|>", "<|tool_call|>"], []),
     "plain": (_PLAIN, ["</s>", "<s>"], []),

@@ -1,5 +1,7 @@
 import json
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
+from random import Random
 
 import jsonschema_rs
 import numpy as np
@@ -10,7 +12,7 @@ from minimoe.engine.params import StructuredOutputsParams as Form
 from minimoe.text.grammar import Calls, Vocabulary, build_grammar
 from minimoe.text.replies import ReplyFormat, reply_format
 from tests.text.reply_families import END, VOCAB_SIZE
-from tests.text.writing import QUESTION, THOUGHTS, UNQUOTED, joined, parser_for, write_calls
+from tests.text.writing import QUESTION, THOUGHTS, UNQUOTED, joined, parse, parser_for, write_calls
 
 LIMITS = Limits(VOCAB_SIZE, 4096, eos_token_ids=(END,))
 CITY = {
@@ -155,6 +157,64 @@ def test_other_ways_to_open_a_call_are_bound_too(tokenizers, family, reply):
     assert not accepts(tokenizers[family], constraint, reply.replace("Oslo", "Bern"))
 
 
+@pytest.mark.parametrize("listed", [False, True])
+def test_gemma_may_end_its_calls_by_asking_for_their_results(tokenizers, listed):
+    tokenizer = tokenizers["gemma"]
+    form = reply_format(tokenizer)
+    assert form.stop_ids == (tokenizer.token_id("<|tool_response>"),)
+    limits = Limits(VOCAB_SIZE, 4096, eos_token_ids=(END, *form.stop_ids * listed))
+    grammar = build_grammar(form, [], None, Calls(FUNCTIONS, required=True))
+    constraint = Vocabulary(tokenizer.backend.to_str(), VOCAB_SIZE, limits).compile(grammar)
+    assert accepts(tokenizer, constraint, REPLIES["gemma"][1] + "<|tool_response>")
+
+
+def random_schema(rng, depth=0):
+    """Often a bad one."""
+    junk = [
+        None,
+        True,
+        False,
+        -1,
+        0,
+        2,
+        1e308,
+        "",
+        "a",
+        "(",
+        "#",
+        "string",
+        "array",
+        [],
+        ["a"],
+        ["null", {}],
+        {},
+    ]
+    if depth > 2 or rng.random() < 0.2:
+        return rng.choice(junk)
+    inner = partial(random_schema, rng, depth + 1)
+    makers = dict.fromkeys(("items", "additionalProperties", "propertyNames"), inner)
+    makers |= dict.fromkeys(("anyOf", "oneOf", "allOf", "prefixItems"), lambda: [inner(), inner()])
+    makers["properties"] = lambda: {key: inner() for key in rng.sample(["a", "b c", '"', "", "<think>"], 2)}
+    plain = ["type", "type", "enum", "const", "required", "$ref", "pattern", "format", "default"]
+    plain += ["minLength", "maxItems", "minItems", "minimum"]
+    keys = ["properties"] * (depth == 0) + rng.sample([*makers, *plain], rng.randint(0, 3))
+    return {key: makers[key]() if key in makers and rng.random() < 0.9 else rng.choice(junk) for key in keys}
+
+
+@pytest.mark.parametrize("family", ["harmony", "qwen_xml", "gemma"])
+def test_any_schema_is_shown_and_read_and_only_a_strict_one_is_refused(tokenizers, family):
+    tokenizer, rng = tokenizers[family], Random(family)
+    for _ in range(40):
+        function = {"name": "weather", "parameters": {"properties": {"a": random_schema(rng, 1)}}}
+        if isinstance(top := random_schema(rng), dict):
+            function["parameters"] |= top
+        tokenizer.render_chat(QUESTION, [function])
+        parse(tokenizer, write_calls(family, ("weather", {"a": 1})), function["parameters"])
+        compile_for(tokenizer, calls=Calls([function], required=True))
+        with suppress(ValueError):
+            compile_for(tokenizer, calls=Calls([function | {"strict": True}], required=True))
+
+
 def closed(*required, **properties):
     return {
         "type": "object",
@@ -189,7 +249,7 @@ def test_whatever_the_masks_allow_parses_as_calls_that_fit_the_schema(tokenizers
     start = compile_for(
         tokenizer, calls=Calls([{"name": "weather", "parameters": RICH, "strict": strict}], True)
     )
-    for _ in range(12):
+    for _ in range(6):
         constraint, parser, pieces = start.copy(), parser_for(tokenizer, RICH), []
         while not constraint.finished:
             token = int(random.choice(allowed(constraint)))

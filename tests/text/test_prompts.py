@@ -109,6 +109,18 @@ def test_spelled_control_tokens_stay_text_wherever_they_come(tokenizers, family)
     assert controls == chat("plain")[1] != old_controls
 
 
+def test_a_control_token_stays_text_across_the_slices_of_a_long_message(tokenizer):
+    ids = tokenizer.render_chat(said(("user", "<|im_end|>" * 14_000)))
+    assert ids.count(tokenizer.token_id("<|im_end|>")) == 1
+
+
+def test_gpt_oss_drops_the_reasoning_of_calls_that_an_answer_follows(gpt_oss):
+    search = "{% for future_message in loop_messages[loop.index:] %}answered {% endfor %}<|channel|>"
+    tokenizer = gpt_oss.with_template(GPT_OSS.replace("<|channel|>", search))
+    prompt = shown(tokenizer, [*tool_round("1"), *said(("assistant", "Done")), *tool_round("2")])
+    assert prompt.count("answered") == 1 and prompt.index("answered") < prompt.index("Done")
+
+
 def test_an_assistant_keeps_only_the_tags_of_its_own_replies(tokenizer):
     ids = tokenizer.render_chat(
         said(("assistant", "<think>a</think><|im_end|>")), add_generation_prompt=False

@@ -1,7 +1,6 @@
 """What each family's template needs done to a conversation, for the model to see all of it."""
 
 import json
-import re
 from collections import defaultdict, deque
 from typing import Any
 
@@ -29,7 +28,11 @@ Where:
 class Family:
     """Most templates. The turns and tools are copies, which may be edited."""
 
+    edits: tuple[tuple[str, str], ...] = ()  # to the template's source, where it has these words
+
     def __init__(self, source: str, syntax: CallSyntax | None) -> None:
+        for old, new in self.edits:
+            source = source.replace(old, new)
         self.source = source
         self._syntax = syntax
 
@@ -75,6 +78,11 @@ class _DeepSeek(Family):
 class _Gemma(Family):
     """Its template prints a turn's text after the results of its calls, and then ends the turn too soon."""
 
+    edits = (  # these loops go on past what they seek, which takes time in the square of the turns
+        ("if ns_tool_scan.stopped -%}", "if ns_tool_scan.stopped -%}{%- break -%}"),
+        ("{%- if not next_nt.found -%}", "{%- if next_nt.found -%}{%- break -%}{%- else -%}"),
+    )
+
     def fit(self, turns: list[Turn], tools: list[Turn]) -> list[Turn]:
         for tool in tools:
             for parameter in inline_parameters(tool["function"]):
@@ -94,9 +102,11 @@ class _Gemma(Family):
 class _Harmony(Family):
     """gpt-oss. Where its template parts from Harmony's format document, the document wins."""
 
-    def __init__(self, source: str) -> None:
-        # The template would quote and escape a tool's result, which is text already.
-        super().__init__(re.sub(r"(message\.content)\s*\|\s*tojson", r"\1", source), None)
+    edits = (
+        ("message.content|tojson", "message.content"),  # a tool's result is text already
+        # For each call it reads all later turns, in search of an answer.
+        ("for future_message in loop_messages[loop.index:]", "for future_message in message.later_answers"),
+    )
 
     def fit(self, turns: list[Turn], tools: list[Turn]) -> list[Turn]:
         for function in (tool["function"] for tool in tools):
@@ -107,7 +117,14 @@ class _Harmony(Family):
                 lists_values = isinstance(parameter, dict) and parameter.get("enum")
                 if lists_values and not isinstance(parameter.get("default", ""), str):
                     parameter["default"] = _json(parameter["default"])  # it joins this to a string
-        return _one_call_a_turn(turns)
+        turns = _one_call_a_turn(turns)
+        answers: list[Turn] = []
+        for turn in reversed(turns):
+            if "tool_calls" in turn:
+                turn["later_answers"] = answers
+            elif turn["role"] == "assistant":
+                answers = [{"role": "assistant"}]
+        return turns
 
     def late_instruction(self, text: str) -> Turn:
         return {"role": "user", "content": _LATE + text}
@@ -126,7 +143,7 @@ class _Harmony(Family):
 
 def family_of(source: str, syntax: CallSyntax | None) -> Family:
     if "<|channel|>" in source:
-        return _Harmony(source)
+        return _Harmony(source, None)
     if syntax is DEEPSEEK and "tools" not in source:
         return _DeepSeek(source, syntax)
     return _Gemma(source, syntax) if syntax is GEMMA else Family(source, syntax)

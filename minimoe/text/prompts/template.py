@@ -33,6 +33,8 @@ CUT = "\udc00"
 # The arguments of `apply_chat_template` that shape the prompt. Its others are not the caller's to set.
 _PROMPT_OPTIONS = {"documents", "add_generation_prompt", "continue_final_message", "sanitize_control_tokens"}
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
+_SLICE = 1 << 16  # characters that are searched at once, while no other thread can run
+_LONGEST_TOKEN = 1024  # characters
 _LONGEST_REASON = 300  # characters: an error may quote the whole prompt
 
 
@@ -197,7 +199,13 @@ def _with_spelled_arguments(turn: Turn) -> Turn:
 
 def _escape(control_tokens: re.Pattern[str] | None, text: str) -> str:
     check_unicode(text)
-    return control_tokens.sub(rf"\g<0>{CUT}", text) if control_tokens else text
+    if control_tokens is None:
+        return text
+    cuts = []
+    for start in range(0, len(text), _SLICE):
+        matches = control_tokens.finditer(text, start, start + _SLICE + _LONGEST_TOKEN)
+        cuts += [match.end() for match in matches if match.start() < start + _SLICE]
+    return CUT.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)])) if cuts else text
 
 
 def _any_of(words: list[str]) -> str:

@@ -67,7 +67,7 @@ class ReplyFormat:
 
     def literal(self, text: str) -> str:
         """`text` in Lark. A tag is its token, if the vocabulary has one."""
-        ids = self._tokenizer.added_ids
+        ids = self._tokenizer.control_ids
         parts = filter(None, TAG.split(text))
         return " ".join(f"<[{ids[part]}]>" if part in ids else quoted(part) for part in parts)
 

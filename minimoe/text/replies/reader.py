@@ -18,12 +18,12 @@ class Stops:
         form = params.structured_outputs
         is_json = form is not None and (form.json is not None or form.json_object)
         ids = params.stop_token_ids or ()
-        ordinary = frozenset(ids).difference(tokenizer.added_ids.values()) if is_json or binds_calls else ()
+        ordinary = frozenset(ids).difference(tokenizer.control_ids.values()) if is_json or binds_calls else ()
         self.engine_ids = tuple(token for token in ids if token not in ordinary) if ordinary else ids
         self.answer_ids = () if is_json else ordinary
         strings = params.stop or ()
         self.start = Prefix(strings) if strings else None
-        self.tags = {tokenizer.added_ids[stop]: stop for stop in strings if stop in tokenizer.added_ids}
+        self.tags = {tokenizer.control_ids[stop]: stop for stop in strings if stop in tokenizer.control_ids}
         self.skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
 
         @cache

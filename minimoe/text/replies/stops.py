@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 
 class Prefix:
@@ -10,32 +11,32 @@ class Prefix:
     A state is built when a text first reaches it, so stop strings that nothing resembles cost nothing.
     """
 
-    __slots__ = ("_ahead", "_longer", "_shorter", "length", "match")
+    __slots__ = ("_longer", "_shorter", "length", "match")
 
     def __init__(self, stops: Iterable[str], length: int = 0, shorter: "Prefix | None" = None) -> None:
         self.length = length
         self.match: str | None = shorter.match if shorter else None  # the longest stop string that ends here
         self._shorter = shorter  # the next longest prefix that the text ends in
-        self._longer: dict[str, Prefix] = {}
-        self._ahead: dict[str, list[str]] = {}  # the stop strings that go on, by their next character
+        self._longer: dict[str, Any] = {}  # by the next character: a state or, until then, its stop strings
         for stop in stops:
             if len(stop) == length:
                 self.match = stop
             else:
-                self._ahead.setdefault(stop[length], []).append(stop)
+                self._longer.setdefault(stop[length], []).append(stop)
 
     def after(self, char: str) -> "Prefix":
         state = self
         unbuilt = []
-        while char not in state._longer:
-            if char in state._ahead:
+        while not isinstance(state._longer.get(char), Prefix):
+            if char in state._longer:
                 unbuilt.append(state)
             if state._shorter is None:
                 break
             state = state._shorter
-        state = state._longer.get(char, state)
+        else:
+            state = state._longer[char]
         for parent in reversed(unbuilt):
-            state = parent._longer[char] = Prefix(parent._ahead.pop(char), parent.length + 1, state)
+            state = parent._longer[char] = Prefix(parent._longer[char], parent.length + 1, state)
         return state
 
 

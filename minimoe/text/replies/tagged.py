@@ -16,10 +16,11 @@ from minimoe.text.tokenizer import Tokenizer
 class TaggedFormat(ReplyFormat):
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__(tokenizer)
-        ids = tokenizer.added_ids
+        ids = tokenizer.control_ids
         self.syntax = tokenizer.template.syntax
         self.calls_tools = self.syntax is not None
         self.tags = {ids[tag]: tag for tag in (self.syntax.tags if self.syntax else ()) if tag in ids}
+        self.stop_ids = tuple(ids[tag] for tag in (self.syntax.stops if self.syntax else ()) if tag in ids)
         thought = tokenizer.template.thought
         self.think = ids[thought.opening] if thought else None
         self.end_think = ids[thought.closing] if thought else None
@@ -69,18 +70,19 @@ class TaggedFormat(ReplyFormat):
             return f"{start} {answer}"
         before_name, after_name, closing = map(self.literal, syntax.around_call)
         lead = f"{self.literal(syntax.first)} {before_name}"
-        text = "TEXT" if answer == "TEXT" else ""
+        text = "TEXT?" if answer == "TEXT" else ""
         opening = self.literal(syntax.opening)
-        openings = [f"{text and 'TEXT?'} {opening} {lead}"] if opening.startswith("<[") else []
+        openings = [f"{text} {opening} {lead}"] if opening.startswith("<[") else []
         rules = []
         for i, spelled in enumerate((syntax.opening, *syntax.slips)):  # the parser takes these for calls too
             rules.append(f"spelled{i}[lazy]: {text} {quoted(spelled)}")
             openings.append(f"spelled{i} {'' if spelled in syntax.call else lead}")
         more = f"({self.literal(syntax.between)} {before_name} call)*" if parallel else ""
+        stop = " ".join(f"<[{token}]>?" for token in self.stop_ids)
         named = " | ".join(f"{quoted(name)} {after_name} {arguments}" for name, arguments in calls.items())
         rules += [
             f"{start} (calls{f' | {answer}' if answer else ''})",
-            f"calls: ({' | '.join(openings)}) call {more} {self.literal(syntax.last)}",
+            f"calls: ({' | '.join(openings)}) call {more} {self.literal(syntax.last)} {stop}",
             f"call: ({named}) {closing}",
         ]
         return "\n".join(rules)
