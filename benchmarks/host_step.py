@@ -19,8 +19,8 @@ from minimoe.engine.device.sizes import StepSizes
 from minimoe.engine.limits import Limits
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.scheduling.cache import Cache
+from minimoe.engine.scheduling.cache.paging import Paging
 from minimoe.engine.scheduling.loop import Loop
-from minimoe.engine.scheduling.paging import Paging
 from minimoe.engine.scheduling.request import RequestFactory
 from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.engine.scheduling.step import Edits, Result, Step

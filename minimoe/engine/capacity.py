@@ -4,7 +4,7 @@ import logging
 from typing import NamedTuple
 
 from minimoe.engine.options import EngineOptions
-from minimoe.engine.scheduling.paging import Paging
+from minimoe.engine.scheduling.cache.paging import Paging
 
 GIB = 2**30
 _log = logging.getLogger("minimoe")

@@ -17,7 +17,7 @@ from minimoe.engine.device.sizes import StepSizes
 from minimoe.engine.limits import Limits
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.scheduling.cache import Cache
-from minimoe.engine.scheduling.paging import Paging
+from minimoe.engine.scheduling.cache.paging import Paging
 from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import DELTA_CHUNK

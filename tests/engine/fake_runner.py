@@ -8,8 +8,8 @@ from minimoe.engine.limits import Limits
 from minimoe.engine.outputs import TokenLogprobs
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.scheduling.cache import Cache
+from minimoe.engine.scheduling.cache.paging import Paging, Table
 from minimoe.engine.scheduling.loop import Loop
-from minimoe.engine.scheduling.paging import Paging, Table
 from minimoe.engine.scheduling.request import RequestFactory
 from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.engine.scheduling.step import Result

@@ -9,7 +9,7 @@ import torch
 from minimoe.engine.capacity import divide
 from minimoe.engine.device.layout import CacheLayout
 from minimoe.engine.options import EngineOptions
-from minimoe.engine.scheduling.paging import Paging
+from minimoe.engine.scheduling.cache.paging import Paging
 from minimoe.models.batch import CacheSpec, StateSpec
 
 QWEN = ([StateSpec(548_864)] * 3 + [CacheSpec((2, 2, 16, 256), None)]) * 10

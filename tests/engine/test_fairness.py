@@ -15,7 +15,7 @@ def text(seed, length):
 
 
 def start(**more):
-    return FakeEngine(pages=400, budget=64, small=8, overlap=False, **more)
+    return FakeEngine(**{"pages": 400, "budget": 64, "small": 8, "overlap": False} | more)
 
 
 def steps_until(engine, request_id):
@@ -58,6 +58,17 @@ def test_a_request_passes_another_clients_list(length):
         engine.step()
     engine.add(-1, text(-1, length), ONE, client="short")
     assert steps_until(engine, -1) <= 4 + length // 2
+
+
+@pytest.mark.parametrize("limit", [{"slots": 8}, {"slots": 64, "pages": 60}])
+def test_a_list_that_fills_the_engine_makes_room_for_another_client(limit):
+    engine = start(**limit)
+    for number in range(100):
+        engine.add(number, text(number, 10), SamplingParams(max_tokens=60), client="list")
+    for _ in range(5):
+        engine.step()
+    engine.add(-1, text(-1, 14), ONE, client="short")
+    assert steps_until(engine, -1) <= 20  # none of the list ends within 50
 
 
 def test_a_flood_of_short_requests_does_not_starve_a_long_one():

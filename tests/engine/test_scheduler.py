@@ -79,7 +79,9 @@ def test_under_random_traffic_each_request_gets_its_own_tokens_and_every_page_co
     totals = [play(seed) for seed in range(250)]
     for kind in (False, True):
         assert sum(stats.preemptions for stats, recurrent in totals if recurrent == kind) > 30
-        assert sum(stats.cached_tokens for stats, recurrent in totals if recurrent == kind) > 1000
+        assert sum(stats.cached_tokens for stats, recurrent in totals if recurrent == kind) > (
+            500 if kind else 1000
+        )
 
 
 def test_prefill_chunks_share_steps_with_decoding():

@@ -12,7 +12,9 @@ def capture(functions: Mapping[Hashable, Callable[[], object]]) -> dict[Hashable
     The graphs share one memory pool, so a function's results must go into tensors that exist already.
     `torch.cuda.graph` is not used, because it synchronizes and empties the allocator for every graph.
     """
-    graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    graphs = {}
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()
     collecting = gc.isenabled()
     gc.disable()  # freeing another engine would synchronize, which ends a capture
     torch.cuda.synchronize()

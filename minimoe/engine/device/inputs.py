@@ -140,13 +140,16 @@ class Inputs:
         floats = self._settings.view(np.float32)
         for slot, temperature, top_k, top_p, min_p, seed in step.admissions:
             floats[:, slot] = temperature, 0, top_p, min_p
-            self._settings[1, slot], self._seeds[slot] = top_k, seed
+            self._settings[1, slot] = top_k
+            self._seeds[slot] = seed
 
     def _fill_sampling(self, section: NDArray, slots: NDArray, lengths: NDArray) -> None:
-        lines, rows = section.reshape(_SAMPLING_LINES, -1), len(slots)
+        lines = section.reshape(_SAMPLING_LINES, -1)
+        rows = len(slots)
         lines[:4, :rows] = self._settings.take(slots, axis=1)
         lines[4, :rows] = lengths
-        lines[5, :rows], lines[5, rows:] = slots, -1
+        lines[5, :rows] = slots
+        lines[5, rows:] = -1
         lines[6:].reshape(-1).view(np.int64)[:rows] = self._seeds.take(slots)
 
     def _fill_forward(
@@ -154,10 +157,13 @@ class Inputs:
     ) -> None:
         """`first` is where in the buffer the uploaded ids start."""
         ends = counts.cumsum()
-        rows, tokens = len(slots), int(ends[-1])
+        rows = len(slots)
+        tokens = int(ends[-1])
         to.live[0] = tokens
-        to.starts[1 : rows + 1], to.starts[rows + 1 :] = ends, tokens
-        to.lengths[:rows], to.slots[:rows] = lengths, slots
+        to.starts[1 : rows + 1] = ends
+        to.starts[rows + 1 :] = tokens
+        to.lengths[:rows] = lengths
+        to.slots[:rows] = slots
         to.positions[:tokens] = positions = self._counting[:tokens] + (lengths - ends).repeat(counts)
         to.picks[ends[: step.sampled] - 1] = self._counting[: step.sampled]
         page, offset = np.divmod(positions, PAGE_SIZE)

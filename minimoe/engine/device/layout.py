@@ -8,7 +8,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from minimoe.engine.scheduling.paging import Table
+from minimoe.engine.scheduling.cache.paging import Table
 from minimoe.kernels.types import PAGE_SIZE
 from minimoe.models.batch import CacheSpec, StateSpec
 

@@ -39,13 +39,16 @@ def entries(slices: Iterable[Logprobs]) -> list[TokenLogprobs]:
 
 class Sampler:
     def __init__(self, model: Decoder, inputs: Inputs, sizes: StepSizes) -> None:
-        self._model, self._inputs, self._device = model, inputs, model.device
+        self._model = model
+        self._inputs = inputs
+        self._device = model.device
         self._sizes = sizes
         self.hidden = torch.zeros(sizes.slots, model.hidden_size, dtype=model.dtype, device=model.device)
 
     def sample(self, rows: int, edits: Edits | None = None) -> list[Logprobs]:
         """Sample from the first `rows` of `hidden` into the slots' last tokens. Return wanted logprobs."""
-        inputs, reports = self._inputs.sampling(rows), []
+        inputs = self._inputs.sampling(rows)
+        reports = []
         for first in range(0, rows, SLICE):
             part = slice(first, min(first + SLICE, rows))
             if report := self._sample_slice(part, SamplingInputs(*(t[part] for t in inputs)), edits):
@@ -66,9 +69,11 @@ class Sampler:
         return reports
 
     def _sample_slice(self, part: slice, inputs: SamplingInputs, edits: Edits | None) -> Logprobs | None:
-        logits, raw = self._model.logits(self.hidden[part]), None
-        if edits:
-            if wanted := self._within(part, edits.logprob_rows):
+        logits = self._model.logits(self.hidden[part])
+        wanted = self._within(part, edits.logprob_rows) if edits else []
+        raw = logits
+        if edits and not edits.only_reports:
+            if wanted:
                 raw = kernels.gather_rows(logits, wanted[0])
             if adjusted := self._within(part, edits.rows, edits.tokens, edits.penalties, edits.offsets):
                 kernels.adjust_logits(logits, *adjusted)
@@ -79,10 +84,10 @@ class Sampler:
                 kernels.mask_logits(logits, *masked)
         tokens = kernels.sample(logits, *inputs[:-1], flag_nan=True)
         kernels.scatter_rows(self._inputs.last_tokens, inputs.slots, tokens)
-        if edits and raw is not None:
-            chosen = kernels.gather_rows(tokens, wanted[0]).clamp_min_(0)  # a NaN row's is not reported
-            return _logprobs(raw, chosen, edits.top)
-        return None
+        if not (edits and wanted):
+            return None
+        chosen = kernels.gather_rows(tokens, wanted[0]).clamp_min_(0)  # a NaN row's is not reported
+        return _logprobs(raw[: len(chosen)], chosen, edits.top)
 
     def _add_bias(self, logits: Tensor, rows: Tensor, bias: Bias) -> None:
         offsets = logits.new_zeros(logits.shape[1])

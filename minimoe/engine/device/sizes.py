@@ -36,7 +36,8 @@ class StepSizes:
 
     def eager(self) -> list[StepSize]:
         """A few larger sizes for each doubling, which between them use every kernel that any does."""
-        sizes, size = {self.budget}, self._mixed[-1] + 1
+        sizes = {self.budget}
+        size = self._mixed[-1] + 1
         while size < self.budget:
             sizes.add(size)
             size = size * 7 // 5
@@ -45,7 +46,8 @@ class StepSizes:
 
 def ladder(last: int, first: int = 1) -> list[int]:
     """1, 2, 4, 8, 16, 24, 32, 48, 64, ... in steps that grow to 128, and then `last` itself."""
-    sizes, size = [], first
+    sizes = []
+    size = first
     while size < last:
         sizes.append(size)
         size += min(size, 8) if size < 32 else min(max(2 ** (size.bit_length() - 3), 16), 128)

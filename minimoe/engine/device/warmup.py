@@ -46,7 +46,8 @@ def run_largest_graph_step(runner: Runner) -> None:
 
 def run_largest_step(runner: Runner, max_logprobs: int) -> None:
     """Run what takes the most memory of all: the whole budget, every slot, every kind of logprobs."""
-    slots, budget = runner.sizes.slots, runner.sizes.budget
+    slots = runner.sizes.slots
+    budget = runner.sizes.budget
     hidden = _run_model(runner, StepSize(budget, True))
     runner.sampler.score(hidden, Score(0, [0] * min(budget, SLICE), max_logprobs))
     del hidden
@@ -55,7 +56,8 @@ def run_largest_step(runner: Runner, max_logprobs: int) -> None:
 
 def capture_graphs(runner: Runner) -> None:
     """Capture every graph, on the cache that the runner will keep, and replay it once to load it."""
-    sizes, row_counts = runner.sizes.graphed(), runner.sizes.rows[::-1]
+    sizes = runner.sizes.graphed()
+    row_counts = runner.sizes.rows[::-1]
     functions: dict[Hashable, Callable[[], object]] = {
         n: partial(runner.sampler.sample, n) for n in row_counts
     }

@@ -28,7 +28,8 @@ from minimoe.engine.scheduling.step import Edits
 from minimoe.engine.startup import start
 from minimoe.models.loader import check_config, check_split
 
-_INTS, _FLOATS = np.empty(0, np.int32), np.empty(0, np.float32)
+_INTS = np.empty(0, np.int32)
+_FLOATS = np.empty(0, np.float32)
 _NO_EDITS = Edits(_INTS, _INTS, _FLOATS, _FLOATS, _INTS, _INTS, _INTS, 0)
 
 
@@ -52,7 +53,8 @@ def follow(model: str, options: EngineOptions, place: Place, port: int | None = 
         for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 gets them too, and may finish its requests
             signal.signal(number, signal.SIG_IGN)
     try:
-        theirs, own = link.receive(), settings(folder, device, options)
+        theirs = link.receive()
+        own = settings(folder, device, options)
         if different := [name for name in own if own[name] != theirs.get(name)]:
             raise ValueError(f"its {' and '.join(different)} must be the same as rank 0's")
         _repeat_steps(start(folder, device, options, link).runner, link)

@@ -41,10 +41,12 @@ class Leader:
         self._threads: list[threading.Thread] = []
         self._torch_threads: int | None = None
         self._reason: str | None = None
-        self._stopping, self._stopped = threading.Lock(), threading.Event()
+        self._stopping = threading.Lock()
+        self._stopped = threading.Event()
 
     def start(self, folder: Path, device: torch.device, options: EngineOptions) -> Started:
-        size, place = int(options.tensor_parallel_size), self._place
+        size = int(options.tensor_parallel_size)
+        place = self._place
         try:
             with self._guarded():
                 if place:

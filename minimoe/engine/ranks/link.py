@@ -52,9 +52,12 @@ class Link(Ranks):
         device: torch.device,
         waiting: Callable[[], None] = lambda: None,
     ) -> None:
-        self.place, rank, size = place, place.rank, place.size
+        self.place = place
+        rank = place.rank
+        size = place.size
         card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-        keys, deadline = [f"card/{other}" for other in range(size)], time.monotonic() + _ARRIVAL_SECONDS
+        keys = [f"card/{other}" for other in range(size)]
+        deadline = time.monotonic() + _ARRIVAL_SECONDS
         store.set(keys[rank], card or "cpu")
         while not store.check(keys):
             waiting()
@@ -122,7 +125,8 @@ def _gloo(store: dist.Store, place: Place) -> Any:
     setup = _CONNECTING
     if place.local_size == place.size:
         setup = gloo._Options()
-        setup._devices, setup._timeout = [gloo.create_device(hostname=_LOOPBACK)], _CONNECTING
+        setup._devices = [gloo.create_device(hostname=_LOOPBACK)]
+        setup._timeout = _CONNECTING
     backend = gloo(dist.PrefixStore("gloo", store), place.rank, place.size, setup)
     backend.set_timeout(_FOR_EVER)
     return backend

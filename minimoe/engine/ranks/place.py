@@ -17,7 +17,8 @@ class Place(NamedTuple):
 
 def launched_place(options: EngineOptions) -> Place | None:
     """This process's place if torchrun started the model's ranks, or None if they are ours to start."""
-    size, env = int(options.tensor_parallel_size), os.environ
+    size = int(options.tensor_parallel_size)
+    env = os.environ
     if size == 1 or "RANK" not in env or env.get("WORLD_SIZE", "1") == "1":
         return None
     if env["WORLD_SIZE"] != str(size):

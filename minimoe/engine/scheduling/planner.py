@@ -52,6 +52,7 @@ class Planner:
         self._sharing = Sharing(self.cache)
         self._running: dict[int, Request] = {}  # oldest first
         self._prompting: dict[int, Request] = {}  # those of them that are not decoding yet
+        self._crowded = False  # whether the last step lacked a slot or pages, while a client had no row in it
 
     @property
     def waiting(self) -> int:
@@ -71,6 +72,8 @@ class Planner:
 
     def plan(self) -> Plan | None:
         plan = Plan()
+        if self._crowded:
+            self._displace(plan)
         self._add_decoding(plan)
         if self._waiting.lines or self._prompting or self._sharing.held:
             self._add_prompts(plan)
@@ -88,6 +91,16 @@ class Planner:
                 self.cache.advance(request.lease, request.computed)
                 if request.computed == request.last_computed:
                     self._release(request)
+
+    def _displace(self, plan: Plan) -> None:
+        """A client that has most of the running requests gives one up for a client that has none."""
+        self._crowded = False
+        counts = Counter(request.client for request in self._running.values())
+        left_out = [client for client in self._waiting.lines if client not in counts]
+        for client, count in counts.most_common(1):
+            if left_out and count > len(self._running) // 2 + 1:
+                self._preempt(plan, next(r for r in reversed(self._running.values()) if r.client == client))
+                self._waiting.let_pass(client, left_out[0])
 
     def _add_decoding(self, plan: Plan) -> None:
         size = self.cache.paging.hash_size
@@ -121,6 +134,9 @@ class Planner:
             if begun and begun[0].due <= request.due:
                 self._add_chunk(plan, begun.pop(0))
             elif not self._take_up(plan, request):
+                self._crowded = self._room(plan, request) > 0 and not plan.streams.issuperset(
+                    self._waiting.lines
+                )
                 break
         for request in begun:
             self._add_chunk(plan, request)

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from minimoe.engine.limits import Limits
 from minimoe.engine.outputs import Constraint, FinishReason, Output, TokenLogprobs
 from minimoe.engine.params import SamplingParams
-from minimoe.engine.scheduling.lease import Lease
+from minimoe.engine.scheduling.cache.lease import Lease
 from minimoe.engine.scheduling.penalties import Penalties
 from minimoe.engine.scheduling.rules import Restriction, Rules
 

@@ -13,7 +13,6 @@ from minimoe.engine.outputs import Constraint
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.scheduling.step import Bias
 
-_shared = lru_cache(frozenset)  # one set for most requests stays in the processor's cache
 _OWN_ENTRIES = 256  # a longer bias is sent once a step, instead of among each row's own entries
 
 
@@ -82,6 +81,12 @@ class Restriction:
     @property
     def finished(self) -> bool:
         return self._inner is not None and self._inner.finished
+
+
+@lru_cache
+def _shared(ids: tuple[int, ...]) -> frozenset[int]:
+    """One set for most requests, which then stays in the processor's cache."""
+    return frozenset(ids)
 
 
 def _pack(bias: Mapping[int, float]) -> Bias:

@@ -41,6 +41,9 @@ class Waiting:
         line.requests.move_to_end(request.id, last=False)
         line.due = line.start
 
+    def let_pass(self, client: Hashable, other: Hashable) -> None:
+        self.lines[client].due = max(self.lines[client].due, self.lines[other].due + 1)
+
     def first(self) -> Request:
         line = min(self.lines.values(), key=attrgetter("due"))
         request = next(iter(line.requests.values()))

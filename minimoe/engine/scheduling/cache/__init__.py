@@ -3,10 +3,10 @@
 from array import array
 from typing import NamedTuple
 
-from minimoe.engine.scheduling.lease import Lease
-from minimoe.engine.scheduling.paging import Paging, Table
-from minimoe.engine.scheduling.pool import Pool
-from minimoe.engine.scheduling.states import States
+from minimoe.engine.scheduling.cache.lease import Lease
+from minimoe.engine.scheduling.cache.paging import Paging, Table
+from minimoe.engine.scheduling.cache.pool import Pool
+from minimoe.engine.scheduling.cache.states import States
 from minimoe.engine.scheduling.step import Step
 
 _REWRITTEN = 8  # a chat prompt's last tokens open the reply, and the next turn may spell that otherwise

@@ -6,8 +6,8 @@ are made at a lease's landmarks and at the last possible length of an answer.
 
 from collections.abc import Sequence
 
-from minimoe.engine.scheduling.lease import Lease
-from minimoe.engine.scheduling.pool import Pool
+from minimoe.engine.scheduling.cache.lease import Lease
+from minimoe.engine.scheduling.cache.pool import Pool
 from minimoe.engine.scheduling.step import Step
 
 
