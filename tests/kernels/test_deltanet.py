@@ -81,23 +81,25 @@ class DeltaStep:
         ], states
 
 
-def assert_near(got, want, bound, name):
-    """Each head's error, as a share of its norm."""
-    errors = (got.float() - want.float()).norm(dim=(-3, -1) if name == "output" else (-2, -1))
-    errors /= want.float().norm(dim=(-3, -1) if name == "output" else (-2, -1))
-    assert (errors < bound).all(), f"{name}: {errors}"
+def assert_near(got, want, bound, name, over):
+    """Each error over the dimensions `over`, as a share of the norm there."""
+    errors = (got.float() - want.float()).norm(dim=over) / want.float().norm(dim=over)
+    assert (errors < bound).all(), f"{name}: {errors.max():.2e}, at {(~(errors < bound)).nonzero()[:9].tolist()}"
 
 
-def check(step):
-    net, bound = step.net, CHUNKED if step.prefill else ONE_TOKEN
+def check(step, chunked=CHUNKED):
+    """One output alone says little: if a query is nearly square to its key, the norm magnifies rounding."""
+    net, bound = step.net, chunked if step.prefill else ONE_TOKEN
     (out, states), (want, want_states) = step.run(kernels), step.run(reference)
-    assert_near(*(y.unflatten(1, (net.value_heads, -1)) for y in (out, want)), bound, "output")
-    assert_close(out, want, 10 * bound)
+    outputs = [y.unflatten(1, (net.value_heads, -1)) for y in (out, want)]
+    assert_near(*outputs, bound, "heads", over=(0, 2))
+    assert_near(*outputs, 2 * bound, "columns", over=(0, 1))
+    assert_near(*outputs, 8 * bound, "tokens", over=(1, 2))
     for index, length in step.written.items():
         (matrix, history), (want_matrix, want_history) = (
             unpack_state(s[index], net) for s in (states, want_states)
         )
-        assert_near(matrix, want_matrix, bound if step.prefill else 1e-4, f"state {index}")
+        assert_near(matrix, want_matrix, bound if step.prefill else 1e-4, f"state {index}", over=(1, 2))
         used = [position % 4 for position in range(length - 3, length)]
         assert_equal(history[used], want_history[used], f"history {index}")
     others = [index for index in range(len(states)) if index not in step.written]
@@ -126,10 +128,13 @@ def test_the_error_does_not_grow_over_a_long_prompt(device):
 
 
 def test_keys_that_are_all_alike(device):
-    """A repeated token, for which the triangular system is furthest from the identity."""
+    """A repeated token, for which the triangular system is furthest from the identity.
+
+    A chunk's 64 roundings then all lie along one key, where they add up as a random walk.
+    """
     step = DeltaStep(make_net(4, 8, device), [(200, 200)], device)
     step.qkvz[:] = step.qkvz[0] + 0.1 * step.qkvz
-    check(step)
+    check(step, chunked=2 * DELTA_CHUNK**0.5 * 1.7e-3)
 
 
 @pytest.mark.also_on_cpu

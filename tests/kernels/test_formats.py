@@ -48,12 +48,14 @@ def test_each_weight(device, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_experts(device, name, tokens):
     arguments, _ = quantized(name, 8, 272, 352, device)
+    if "int4" in name:  # so that bf16 holds the weights exactly
+        arguments["scales"] = arguments["scales"].abs().log2().round().exp2()
     arguments |= {"bias": randn(8, 272, device=device), "activation": SwiGLU()}
     offsets, source, _ = reference.order_rows(choose_experts(tokens, 8, 2, device, skewed=True), 8)
     x = randn(tokens, 352, device=device)
     out = kernels.grouped_linear(x, kernels.pack_weights(**arguments), offsets, source)
     want = reference.grouped_linear(x, reference.pack_weights(**arguments), offsets, source)
-    assert_close(out, want, BF16_OPERAND if "int4" in name else TENSOR_CORES)  # INT4's weights are rounded
+    assert_close(out, want, TENSOR_CORES)
 
 
 @pytest.mark.also_on_cpu
