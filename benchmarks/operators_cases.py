@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from minimoe import kernels
-from minimoe.kernels.types import PAGE_SIZE, Gating, PackedWeights, SwiGLU
+from minimoe.kernels.types import PAGE_SIZE, DeltaNet, Gating, PackedWeights, SwiGLU
 
 BF16, F32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 PREFILL, DECODE = 19_456, 1792  # tokens in a full step of each kind
@@ -357,7 +357,7 @@ def attention_case(
         table = torch.rand(rows * pages, device=device).argsort().int().view(rows, pages)
         slots = torch.arange(rows + 1, dtype=torch.int32, device=device)
         step = (slots * new, torch.full_like(slots[:-1], length), slots[:-1], table)
-        shape = {"tokens": tokens, "heads": query_heads, "kv_heads": kv_heads}
+        shape = {"tokens": tokens, "heads": query_heads, "kv_heads": kv_heads, "head_dim": size}
         plan = kernels.plan_attention(*step, **shape, window=window or None, prefill=new > 1, latent=latent)
         options = {"value_dim": 512} if latent else {"sinks": randn(query_heads, device=device, dtype=F32)}
         calls = on(
@@ -392,6 +392,28 @@ def attentions() -> Iterator[Case]:
     yield attention_case(gpt_oss, 1, 8192, 8192, window=128, peers=196)
     yield attention_case(qwen3, 1, 8192, 8192)
     yield attention_case(deepseek, 1, 8192, 8192)
+    for wide in (16, 2, 256), (16, 2, 512):  # Qwen3.5, and Gemma 4's global layers
+        yield attention_case(wide, 64, 1, 8192)
+        yield attention_case(wide, 1, 8192, 8192)
+
+
+def deltanets() -> Iterator[Case]:
+    """Qwen3.5-35B's layer."""
+
+    def build(rows: int, new: int, device: torch.device, turn: int) -> Calls:
+        vectors = (randn(size, device=device, dtype=F32) for size in (32, 32, 128))
+        conv, gates = randn(4, 8192, device=device), randn(64, 2048, device=device, scale=0.02)
+        net = DeltaNet(16, 32, 128, 128, conv, gates, *vectors, 1e-6)
+        index = torch.arange(rows + 1, dtype=torch.int32, device=device)
+        own, none = index[:-1], index.new_full((rows * new,), -1)
+        plan = kernels.plan_delta(index * new, torch.full_like(own, new + 64), own, own, none, prefill=new > 1)
+        x, qkvz = (randn(rows * new, width, device=device) for width in (2048, 12_288))
+        states = torch.zeros(rows, net.state_size, device=device)
+        return on(x, qkvz, net, states, plan, minimoe=partial(kernels.gated_delta, prefetch=True))
+
+    for rows, new in (1, 1), (64, 1), (256, 1), (1, 1024), (1, 16_384), (16, 1024):
+        moved = rows * (2 * 32 * 128 * 128 * 4 + new * (2048 + 12_288 + 4096) * 2)
+        yield Case("gated_delta", f"16/32 x 128, {rows} x {new}", partial(build, rows, new), moved)
 
 
 def torch_sample(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
@@ -438,5 +460,6 @@ FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
     "moe": moe_layers,
     "experts": expert_products,
     "attention": attentions,
+    "deltanet": deltanets,
     "sample": samplings,
 }
