@@ -406,7 +406,9 @@ def deltanets() -> Iterator[Case]:
         net = DeltaNet(16, 32, 128, 128, conv, gates, *vectors, 1e-6)
         index = torch.arange(rows + 1, dtype=torch.int32, device=device)
         own, none = index[:-1], index.new_full((rows * new,), -1)
-        plan = kernels.plan_delta(index * new, torch.full_like(own, new + 64), own, own, none, prefill=new > 1)
+        plan = kernels.plan_delta(
+            index * new, torch.full_like(own, new + 64), own, own, none, prefill=new > 1
+        )
         x, qkvz = (randn(rows * new, width, device=device) for width in (2048, 12_288))
         states = torch.zeros(rows, net.state_size, device=device)
         return on(x, qkvz, net, states, plan, minimoe=partial(kernels.gated_delta, prefetch=True))

@@ -84,7 +84,9 @@ class DeltaStep:
 def assert_near(got, want, bound, name, over):
     """Each error over the dimensions `over`, as a share of the norm there."""
     errors = (got.float() - want.float()).norm(dim=over) / want.float().norm(dim=over)
-    assert (errors < bound).all(), f"{name}: {errors.max():.2e}, at {(~(errors < bound)).nonzero()[:9].tolist()}"
+    assert (errors < bound).all(), (
+        f"{name}: {errors.max():.2e}, at {(~(errors < bound)).nonzero()[:9].tolist()}"
+    )
 
 
 def check(step, chunked=CHUNKED):

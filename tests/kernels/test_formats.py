@@ -6,7 +6,7 @@ import torch
 from minimoe import kernels
 from minimoe.kernels import reference
 from minimoe.kernels.types import SwiGLU
-from tests.kernels.compare import BF16_OPERAND, TENSOR_CORES, assert_close
+from tests.kernels.compare import TENSOR_CORES, assert_close
 from tests.kernels.inputs import FP8, choose_experts, randn, random_bits, sanitized
 
 FORMATS = [sanitized(name) for name in ("nvfp4", "int4", "int4-zeros", "fp8-rows")]

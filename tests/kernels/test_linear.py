@@ -246,11 +246,20 @@ def test_geglu_formula(device):
 @pytest.mark.parametrize(("outputs", "columns"), [sanitized(256, 512), (512, 192), (512, 128), (40, 24)])
 def test_head_linear(device, outputs, columns):
     weight = randn(20, outputs, columns, device=device, scale=columns**-0.5)
-    for tokens in 1, 9, 64:
+    for tokens in 1, 9, 32:
         x = randn(tokens, 20, columns + 64, device=device)[..., :columns]
         assert_close(
             kernels.head_linear(x, weight, prefetch=True), reference.head_linear(x, weight), TENSOR_CORES
         )
+
+
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_head_linear_into_a_wider_tensor(device, tokens):
+    x, weight = randn(tokens, 20, 192, device=device), randn(20, 512, 192, device=device)
+    wider = torch.zeros(tokens, 20, 576, dtype=x.dtype, device=device)
+    kernels.head_linear(x, weight, out=wider[..., :512])
+    assert_close(wider[..., :512], reference.head_linear(x, weight), TENSOR_CORES)
+    assert not wider[..., 512:].any()
 
 
 def test_cublas_sums_in_float32_and_its_switch_is_left_alone(device):

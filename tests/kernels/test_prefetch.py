@@ -1,4 +1,4 @@
-"""The real models' launch sequences keep the promise of `prefetch=True`, whose breach only a GPU would show."""
+"""The real models' launch sequences keep the promise of `prefetch`, whose breach only a GPU would show."""
 
 import dataclasses
 import inspect
@@ -26,15 +26,15 @@ AFTER_THE_WAIT = {
     "attention": {"q", "gate", "cache"},
     "gated_delta": {"x", "qkvz"},
     "grouped_linear": {"x", "source"},
-    "head_linear": {"x"},
+    "head_linear": {"x", "out"},
     "join_branches": {"rows"},
     "linear": {"x"},
     "rms_norm": {"x"},
     "rope_and_store": {"qkv", "cache"},
-    "rope_and_store_latent": {"q_latent", "q_rope", "kv", "cache"},
+    "rope_and_store_latent": {"q_latent", "q_rope", "kv", "cache", "out"},
     "unpermute_add_rms_norm": {"rows"},
 }
-IN_PLACE = {"scatter_rows": "out", "gated_delta": "states", "cap_logits": "logits"}
+IN_PLACE = ("out", "states")
 
 
 def storages(value):
@@ -61,7 +61,7 @@ class Watcher:
             self.unfinished = set()
         result = operator(*args, **kwargs)
         written = storages(result) - storages([*args, *kwargs.values()])
-        self.unfinished |= written | storages(arguments.get(IN_PLACE.get(name)))
+        self.unfinished |= written | storages([arguments.get(key) for key in IN_PLACE])
         return result
 
 
@@ -81,7 +81,9 @@ def watch(config, folder, ranks=1, tamper=lambda watcher: watcher):
 
 
 def test_every_operator_that_prefetches_is_described():
-    prefetching = {name for name in OPERATORS if "prefetch" in inspect.signature(getattr(kernels, name)).parameters}
+    prefetching = {
+        name for name in OPERATORS if "prefetch" in inspect.signature(getattr(kernels, name)).parameters
+    }
     assert prefetching == set(AFTER_THE_WAIT)
 
 

@@ -98,6 +98,11 @@ def test_rope_and_store_latent(device, heads):
         want = reference.rope_and_store_latent(*inputs, want_cache, locations, norm=norm, eps=1e-6)
         assert_close(q[:live], want[:live], name="q")
         assert_close(cache, want_cache, name="cache")
+        out = torch.cat([q_latent, q_rope], 2).contiguous()
+        kernels.rope_and_store_latent(
+            out[..., :512], *inputs[1:], cache, locations, norm=norm, eps=1e-6, out=out
+        )
+        assert_equal(out[:live], q[:live], "q in place")
 
 
 @pytest.mark.also_on_cpu

@@ -12,7 +12,7 @@ _DECODE_STAGES = 3  # of each warp's ring in decode.cu
 _STAGES = 4  # of a block's ring
 _MLA_KEY, _MLA_VALUE = 576, 512
 _WIDE_STATIC = 18 * 1024  # bytes of wide.cu's shared memory besides its ring, in prefill
-_PARKED_KEYS = 64  # in a stage of prefill.cu, with heads of 256
+_PARKED_KEYS = 80  # in a stage of prefill.cu, with heads of 256
 
 
 class Launch(NamedTuple):
@@ -44,6 +44,11 @@ class Launches(NamedTuple):
     def decode_slices(self) -> int:
         """The blocks that share a decode item: a product has rows for 16 heads, of one KV head."""
         return self.kv_heads * -(-self.gqa // 16)
+
+    @property
+    def blocks_wanted(self) -> int:
+        """For each SM, before decode rows stop being cut into parts. One block of the widest fills it."""
+        return 1 if self.dim == 512 else 2
 
     @property
     def tile_queries(self) -> int:

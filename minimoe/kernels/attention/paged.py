@@ -13,7 +13,6 @@ from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 from minimoe.kernels.types import HEAD_DIMS, PAGE_SIZE, AttentionPlan
 
 _NO_WINDOW = 2**30
-_BLOCKS_WANTED = 2  # for each SM, before decode rows stop being cut into parts
 _LEAST_PAGES, _LEAST_WIDE_PAGES = 10, 2  # the shortest part of a decode row: a block's pages in flight
 _NARROW = 128  # the widest head that decode.cu and a plan without `head_dim` take
 
@@ -60,7 +59,7 @@ def plan_attention(
         latent or launches.gqa <= 128,
         f"heads must be at most 128 times kv_heads on the GPU, not {launches.gqa} times",
     )
-    wanted = -(-_BLOCKS_WANTED * launches.card.sms // launches.decode_slices)
+    wanted = -(-launches.blocks_wanted * launches.card.sms // launches.decode_slices)
     least = _LEAST_WIDE_PAGES if launches.wide else _LEAST_PAGES
     tile = launches.tile_queries
     busy = min(rows, tokens)

@@ -1,7 +1,7 @@
 // Rotary embeddings on queries and keys, fused with the store of keys and values into the paged cache.
 //
 // One block takes one token. A thread holds 8 values of a head, and the 8 that turn with them, or past the
-// rotary part the next 8. Memory bandwidth bounds it at many tokens, and latency at few.
+// rotary part 8 from each half of the rest. Memory bandwidth bounds it at many tokens, and latency at few.
 #pragma once
 
 #include "../include/common.cuh"
@@ -55,7 +55,7 @@ __global__ __launch_bounds__(Threads) void rope_and_store(Rows<const bf16> qkv, 
   constexpr int kLanes = Dim / 16, kAllHeads = Heads + 2 * KvHeads;
   const int64_t token = blockIdx.x;
   const int head = min(int(blockIdx.y * Threads + threadIdx.x) / kLanes, kAllHeads), pair = threadIdx.x % kLanes * 8;
-  const int column = pair < Span / 2 ? pair : 2 * pair, gap = pair < Span / 2 ? Span / 2 : 8;
+  const int column = pair < Span / 2 ? pair : pair + Span / 2, gap = pair < Span / 2 ? Span / 2 : (Dim - Span) / 2;
   const bool is_q = head < Heads, is_k = !is_q && head < Heads + KvHeads;
 
   // The angles and the weights do not depend on the kernel before.
@@ -131,14 +131,16 @@ __global__ __launch_bounds__(128) void rope_and_store_latent(HeadsView q_latent,
   if (head > Heads || (!is_q && location < 0)) return;
 
   bf16* to = is_q ? q + (token * Heads + head) * kWidth : cache + int64_t(location) * kWidth;
-  HeadPiece latent = HeadPiece::read((is_q ? q_latent.at(token, head) : kv[token]) + column, kLatent / 2);
+  const bf16* from = is_q ? q_latent.at(token, head) : kv[token];
+  HeadPiece latent;
+  if (from != to) latent = HeadPiece::read(from + column, kLatent / 2);
   if (column < kRope / 2) {
     HeadPiece piece = HeadPiece::read((is_q ? q_rope.at(token, head) : kv[token] + kLatent) + column, kRope / 2);
     piece.rotate(angles);
     piece.write(to + kLatent + column, kRope / 2);
   }
   if (!is_q) latent.scale(rsqrtf(warp_sum(latent.squares()) / kLatent + eps), gain);
-  latent.write(to + column, kLatent / 2);
+  if (from != to) latent.write(to + column, kLatent / 2);
 }
 
 }  // namespace minimoe

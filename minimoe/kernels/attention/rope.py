@@ -10,7 +10,7 @@ from minimoe.kernels.runtime.checks import activation_types, check, require
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 from minimoe.kernels.types import HEAD_DIMS, PAGE_SIZE
 
-_MOST_THREADS = 1024
+_MOST_THREADS = 512  # with more, an SM would hold a single block
 
 
 @operator
@@ -98,13 +98,14 @@ def rope_and_store_latent(
     *,
     norm: Tensor,
     eps: float,
+    out: Tensor | None = None,
     prefetch: bool = False,
 ) -> Tensor:
     """`rope_and_store` for latent attention, whose cache is `[pages, PAGE_SIZE, latent + rope]`.
 
     Stores `[rms_norm(kv[:, :latent]), rope(kv[:, latent:])]`, and returns `[q_latent, rope(q_rope)]` for
-    each token and head. On the GPU, latent is 512 and rope is 64. `prefetch` covers every input but the
-    first three.
+    each token and head. That goes into `out` if it is given, where `q_latent` may lie already, which spares
+    its copy. On the GPU, latent is 512 and rope is 64. `prefetch` covers every input but the first three.
     """
     device, types = kv.device, activation_types(kv)
     check("q_latent", q_latent, types, (None, None, None), device, strided=True, aligned=True)
@@ -113,6 +114,7 @@ def rope_and_store_latent(
     rope = q_rope.shape[2]
     check("kv", kv, q_latent.dtype, (tokens, latent + rope), device, strided=True, aligned=True)
     check("cache", cache, kv.dtype, (None, PAGE_SIZE, latent + rope), device, aligned=True)
+    check("out", out, kv.dtype, (tokens, heads, latent + rope), device, aligned=True)
     check("norm", norm, types, (latent,), device, aligned=True)
     _check_places(tokens, positions, cos_sin, rope, locations, device)
     divert_cpu(kv)
@@ -121,7 +123,7 @@ def rope_and_store_latent(
         (latent, rope) == (512, 64),
         f"q_latent and q_rope must be 512 and 64 wide on the GPU, not {latent} and {rope}",
     )
-    q = kv.new_empty(tokens, heads, latent + rope)
+    q = kv.new_empty(tokens, heads, latent + rope) if out is None else out
     inputs = (jit.heads(q_latent), jit.heads(q_rope), jit.rows(kv), positions, cos_sin, locations)
     arguments = (*inputs, norm, float(eps), q, cache, prefetch)
     kernel = jit.Kernel("attention/rope.cu", f"rope_and_store_latent<{heads}>")

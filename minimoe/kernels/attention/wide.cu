@@ -79,7 +79,6 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
 
     Softmax softmax;
     float sums[kOwn / 2] = {};
-    const int positions[2] = {work.position + query_of(0), work.position + query_of(1)};
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
       // Its share of the scores.
@@ -95,15 +94,15 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
         if constexpr (!kByWarpgroup) warp_mma<kKeys, false>(scores, q[panel][0], part, first_k);
         if constexpr (kByWarpgroup) start_mma<kKeys, false>(scores, q[panel], part, first_k);
       }
-      request(turn + Stages - 1);
-      if constexpr (kByWarpgroup) finish_mma<kKeys>(scores);
+      if constexpr (!kByWarpgroup) request(turn + Stages - 1);
+      if constexpr (kByWarpgroup) finish_mma<kKeys>(scores), pin_sums<kOwn>(sums);
 
       // The team adds its shares up.
 #pragma unroll
       for (int i = 0; i < kKeys / 2; i += 4) {
         shares[team][member][i / 4][lane_id()] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
       }
-      sync_threads(1 + team, 32 * kTeam);
+      kByWarpgroup ? __syncthreads() : sync_threads(1 + team, 32 * kTeam);
 #pragma unroll
       for (int i = 0; i < kKeys / 2; i += 4) {
 #pragma unroll
@@ -114,16 +113,21 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
       }
 
       // The softmax, and this warp's columns of the values.
-      Softmax::mask(scores, work.first_page * kPageSize + turn * kKeys, positions, a.window);
-      softmax.weigh(scores, a.scale, sums);
+      const int key = work.first_page * kPageSize + turn * kKeys;
+      const bool all_seen = key + kKeys - 1 <= work.position && work.position + work.queries - key <= a.window;
+      if (!all_seen) Softmax::mask(scores, key, {work.position + query_of(0), work.position + query_of(1)}, a.window);
+      softmax.weigh<Teams == 1 ? 0 : 8>(scores, a.scale, sums);
       uint4 weights[Pages];
 #pragma unroll
       for (int i = 0; i < Pages; ++i) {
         weights[i] = as_operand(scores + 8 * i);
         if constexpr (!kByWarpgroup) warp_mma<kOwn, true>(sums, weights[i], values, 16 * i);
       }
-      if constexpr (kByWarpgroup) start_mma<kOwn, true>(sums, weights, values), finish_mma<kOwn>(sums);
+      // A warpgroup's product runs on behind the next request, and into the next turn.
+      if constexpr (kByWarpgroup) start_mma<kOwn, true>(sums, weights, values), request(turn + Stages - 1);
     }
+
+    if constexpr (kByWarpgroup) finish_mma<kOwn>(sums);
 
     // Store the outputs or, for a row that was cut, this part's sums.
 #pragma unroll

@@ -12,7 +12,7 @@ from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 from minimoe.kernels.types import DELTA_CHUNK, DeltaNet, DeltaPlan
 
 _DIM, _TAPS = 128, 4  # kDeltaDim, kTaps
-_MOST_SHARING = 4  # value heads on one key head: each takes 64 of a block's threads
+_MOST_SHARING = 4  # value heads on one key head: each takes a triangle of shared memory
 _BLOCKS = 8  # for each SM, where most of a list may be empty: blocks then take several items
 _TILE_BYTES = 2 * DELTA_CHUNK * _DIM * 2  # a chunk's keys and queries
 _TRIANGLE_BYTES = DELTA_CHUNK * (DELTA_CHUNK + 4) * 4

@@ -16,8 +16,8 @@ struct DeltaPrepare {
   using Triangle = float[kDeltaChunk][kDeltaChunk + 4];  // the padding spares bank conflicts
   static constexpr int kSharing = Shape::kSharing, kRun = 8;
 
-  struct Gates {
-    float g[kSharing][kDeltaChunk], strength[kSharing][kDeltaChunk];
+  struct alignas(8) Gates {
+    float g[kSharing][kDeltaChunk], strength[kSharing][kDeltaChunk];  // g in units of log2
   };
 
   // Queries in rows 0 to 63, and keys below them.
@@ -40,7 +40,7 @@ struct DeltaPrepare {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = 2 * lane_id() + i;
-      gates.g[head % kSharing][token] = g[i], gates.strength[head % kSharing][token] = strength[i];
+      gates.g[head % kSharing][token] = g[i] * kLog2E, gates.strength[head % kSharing][token] = strength[i];
       if (token < work.count)
         decays[int64_t(work.token + token) * ValueHeads + head] = {expf(g[i]), expf(last - g[i]), expf(last), 0};
     }
@@ -61,6 +61,8 @@ struct DeltaPrepare {
     }
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) taps[tap].read(a.conv + tap * Shape::kChannels + channel);
+    bf16* to = mixed + int64_t(work.token + first) * Shape::kChannels + channel;
+    uint4 packed[kRun];
 #pragma unroll
     for (int token = 0; token < kRun; ++token) {
       float y[8] = {}, squares = 0;
@@ -70,33 +72,41 @@ struct DeltaPrepare {
         for (int tap = 0; tap < kTaps; ++tap) y[i] += taps[tap][i] * inputs[token + tap][i];
         y[i] = silu(y[i]), squares += y[i] * y[i];
       }
-      if (part < 2) {
-        const float factor = unit_factor(warp_sum<16>(squares), part == 0);
+      const float factor = unit_factor(warp_sum<16>(squares), part == 0);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) y[i] *= factor;
+      for (int i = 0; i < 8; ++i) y[i] *= part < 2 ? factor : 1.0f;
+      packed[token] = as_operand(y);
+
+      // Two tokens are stored at a time, so that no branch parts their work.
+#pragma unroll
+      for (int done = token - 1; token % 2 && done <= token; ++done) {
+        if (part < 2) store16(tile().at(part * kDeltaChunk + first + done, column), packed[done]);
+        if (first + done < work.count) *reinterpret_cast<uint4*>(to + done * Shape::kChannels) = packed[done];
       }
-      const uint4 packed = as_operand(y);
-      if (part < 2) store16(tile().at(part * kDeltaChunk + first + token, column), packed);
-      if (first + token < work.count)
-        *reinterpret_cast<uint4*>(mixed + int64_t(work.token + first + token) * Shape::kChannels + channel) = packed;
     }
   }
 
-  // One thread finds a column of (I + A)^-1 by forward substitution, in float32. `transposed[j][i]` is A_ij.
+  // Two threads find a column of T by forward substitution, in float32, each holding four of every eight rows.
+  // `transposed[j][i]` is A_ij.
   __device__ static void solve(const Triangle& transposed, int column, float strength, bf16* to, int rows) {
-    float x[kDeltaChunk];
+    const int first = lane_id() % 2 * 4;
+    const auto row_of = [&](int i) { return i / 4 * 8 + first + i % 4; };
+    float x[kDeltaChunk / 2];
 #pragma unroll
-    for (int i = 0; i < kDeltaChunk; ++i) x[i] = i == column ? strength : 0.0f;
+    for (int i = 0; i < kDeltaChunk / 2; ++i) x[i] = row_of(i) == column ? strength : 0.0f;
 #pragma unroll
-    for (int j = 0; j < kDeltaChunk; ++j) {
-      if (j < rows) to[j * ValueHeads * 2 * kDeltaChunk] = bf16(x[j]);
+    for (int j = 0; j < kDeltaChunk - 1; ++j) {
+      const float known = __shfl_sync(kAllLanes, x[j / 8 * 4 + j % 4], j / 4 % 2, 2);
 #pragma unroll
-      for (int first = 0; first < kDeltaChunk; first += 4) {
-        if (first + 3 <= j) continue;
-        const auto entries = load<4>(&transposed[j][first]);
+      for (int eight = (j + 1) / 8; eight < 8; ++eight) {
+        const auto entries = load<4>(&transposed[j][8 * eight + first]);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) x[first + i] -= first + i > j ? entries[i] * x[j] : 0.0f;
+        for (int i = 0; i < 4; ++i) x[4 * eight + i] -= entries[i] * known;
       }
+    }
+#pragma unroll
+    for (int i = 0; i < kDeltaChunk / 2; ++i) {
+      if (row_of(i) < rows) to[row_of(i) * ValueHeads * 2 * kDeltaChunk] = bf16(x[i]);
     }
   }
 };
@@ -142,24 +152,36 @@ __global__ __launch_bounds__(256, 2) void delta_prepare(const DeltaArguments a, 
     // Each value head decays them by its own gates, and keeps what is causal.
 #pragma unroll 1
     for (int head = 0; head < kSharing; ++head) {
+      const int first_i = warp % 4 * 16 + lane_id() / 4, first_j = lane_id() % 4 * 2;
+      const int reach = warp < 4;  // an output sees its own token's correction, and a correction does not
+      float entries[kDeltaChunk / 2];
 #pragma unroll
-      for (int at = 0; at < kDeltaChunk / 2; at += 2) {
-        const int i = warp % 4 * 16 + lane_id() / 4 + at / 2 % 2 * 8, j = at / 4 * 8 + lane_id() % 4 * 2;
-        const auto entry = [&](int n) {
-          return j + n <= i ? products[at + n] * __expf(gates.g[head][i] - gates.g[head][j + n]) : 0.0f;
-        };
-        if (warp >= 4) {
-          triangles[head][j][i] = entry(0) * gates.strength[head][i];
-          triangles[head][j + 1][i] = entry(1) * gates.strength[head][i];
-        } else if (i < work.count) {
-          *reinterpret_cast<uint32_t*>(rows_of(head, i) + kDeltaChunk + j) = pack_pair(entry(0), entry(1));
+      for (int at = 0; at < kDeltaChunk / 2; ++at) {
+        const int i = first_i + at / 2 % 2 * 8, j = first_j + at / 4 * 8 + at % 2;
+        const float exponent = gates.g[head][i] - gates.g[head][j];
+        entries[at] = products[at] * fast_exp2(j < i + reach ? exponent : -kInfinity);
+      }
+      if (warp >= 4) {
+        const float strengths[2] = {gates.strength[head][first_i], gates.strength[head][first_i + 8]};
+#pragma unroll
+        for (int at = 0; at < kDeltaChunk / 2; ++at) {
+          triangles[head][first_j + at / 4 * 8 + at % 2][first_i + at / 2 % 2 * 8] =
+              entries[at] * strengths[at / 2 % 2];
+        }
+      } else {
+#pragma unroll
+        for (int at = 0; at < kDeltaChunk / 2; at += 2) {
+          const int i = first_i + at / 2 % 2 * 8;
+          uint32_t* to = reinterpret_cast<uint32_t*>(rows_of(head, i) + kDeltaChunk + first_j) + at / 4 * 4;
+          if (i < work.count) *to = pack_pair(entries[at], entries[at + 1]);
         }
       }
     }
     __syncthreads();
 
     // The triangular solve.
-    if (const int head = warp / 2, column = threadIdx.x % kDeltaChunk; head < kSharing) {
+#pragma unroll 1
+    for (int head = warp / 4, column = threadIdx.x % 128 / 2; head < kSharing; head += 2) {
       Prepare::solve(triangles[head], column, gates.strength[head][column], rows_of(head, 0) + column, work.count);
     }
     __syncthreads();

@@ -42,12 +42,14 @@ struct Rows {
 };
 
 // The heads of tokens, with any strides.
-struct HeadsView {
-  const bf16* data;
+template <class T>
+struct HeadsOf {
+  T* data;
   int64_t token_stride, head_stride;
 
-  __device__ const bf16* at(int64_t token, int head) const { return data + token * token_stride + head * head_stride; }
+  __device__ T* at(int64_t token, int head) const { return data + token * token_stride + head * head_stride; }
 };
+using HeadsView = HeadsOf<const bf16>;
 
 // N elements that move in accesses of up to 16 bytes.
 template <class T, int N>

@@ -13,6 +13,23 @@ struct RowOrder {
   int *offsets, *source, *rows;
 };
 
+// The same as `order_chunk` for one token's distinct choices, with no barrier: each place is a count of those below.
+template <int Experts, int Threads, int Choices>
+__device__ void order_one_token(const int* experts, int first, RowOrder order) {
+  const auto below = [&](int expert) {
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < Choices; ++i) count += unsigned(experts[i] - first) < unsigned(expert);
+    return count;
+  };
+  for (int e = threadIdx.x; e <= Experts; e += Threads) order.offsets[e] = below(e);
+  if (threadIdx.x < Choices) {
+    const int own = experts[threadIdx.x] - first;
+    order.rows[threadIdx.x] = unsigned(own) < Experts ? below(own) : -1;
+    order.source[threadIdx.x] = 0;
+  }
+}
+
 // A stable counting sort of chunk `chunk` of the `count` choices, `k` a token, over experts `first` to
 // `first + Experts`. With several chunks, `histograms` holds each one's counts, and is the only input of the
 // kernel before that this waits for. Chunk 0 writes the offsets.

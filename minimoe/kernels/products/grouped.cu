@@ -71,17 +71,18 @@ struct GroupedProduct {
       const int enough = ceil_div(items, max(1, ceil_div(items, gridDim.x)));
       const int blocks = 8 * enough >= 7 * gridDim.x ? enough : gridDim.x;
       if (blockIdx.x >= blocks) return;
-      for (int index = blockIdx.x; index < items; index += blocks) f(item(index));
+      for (int index = blockIdx.x; index < items; index += blocks) f(item(index, blocks));
     }
 
-    // By a whole warp. Neighbouring items share their tokens, and then their weights, in the L2 cache.
-    __device__ Item item(int index) const {
-      const int tile = index / kRowTiles;
+    // By a whole warp. Neighbouring items share their tokens, and then their weights, in the L2 cache. If the last
+    // bands of a matrix make a smaller item, each round deals that to other blocks.
+    __device__ Item item(int index, int blocks) const {
+      const int tile = index / kRowTiles, turned = M::kBands % T::kBands ? tile * kRowTiles / blocks : 0;
       int passed = 0;
       for (int g = lane_id(); g < M::kGroups; g += 32) passed += first_tile[g + 1] <= tile;
       const int group = __reduce_add_sync(kAllLanes, passed);
       const int row = first_row[group] + (tile - first_tile[group]) * T::kTokens;
-      return {group, row, min(T::kTokens, first_row[group + 1] - row), index % kRowTiles * T::kBands};
+      return {group, row, min(T::kTokens, first_row[group + 1] - row), (index + turned) % kRowTiles * T::kBands};
     }
   };
 
@@ -91,17 +92,13 @@ struct GroupedProduct {
     return aligned_shared() + T::kStages * kTokenBytes + (stage * T::kBands + band) * kBandBytes;
   }
 
-  // Where an item's weights start. A band past the end repeats the last, and is not stored.
-  __device__ static const uint8_t* band_source(const uint8_t* weights, const Item& item, int band) {
-    return M::band(weights, item.group, min(item.first_band + band, M::kBands - 1));
-  }
-
   __device__ static void load_weights(const Stages& ring, const uint8_t* weights, const Item& item, int step) {
     const uint64_t policy = l2_policy(T::kTokens <= 64);
 #pragma unroll
     for (int band = 0; band < T::kBands; ++band) {
-      ring.copy_by_warp(band_at(ring.stage, band), band_source(weights, item, band) + step * kBandBytes, kBandBytes,
-                        policy);
+      if (M::kBands % T::kBands && item.first_band + band >= M::kBands) break;
+      const uint8_t* from = M::band(weights, item.group, item.first_band + band) + step * kBandBytes;
+      ring.copy_by_warp(band_at(ring.stage, band), from, kBandBytes, policy);
     }
   }
 
@@ -232,7 +229,12 @@ struct GroupedProduct {
   __device__ __forceinline__ static void consume(Stages ring, const Table& table, const ProductArguments& a) {
     const int warp = warp_id(), g = lane_id() / 4;
     table.each_item([&](const Item& item) {
-      const StripWriter<M> writer(a, item.group, (item.first_band + warp / 4 % T::kBands) * 4 + warp % 4);
+      const int band = __shfl_sync(kAllLanes, item.first_band, 0) + warp / 4 % T::kBands;
+      if (M::kBands % T::kBands && T::kSplit == 1 && band >= M::kBands) {
+        for (int step = 0; step < kSteps; ++step, ring.advance()) ring.wait(), ring.release();
+        return;
+      }
+      const StripWriter<M> writer(a, item.group, band * 4 + warp % 4);
       float token_scales[ceil_div(T::kTokens, 32)];  // lane l has those of tokens l, l + 32, ...
 #pragma unroll
       for (int i = 0; InFp8 && i < T::kTokens; i += 32) {

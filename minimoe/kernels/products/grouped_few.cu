@@ -16,16 +16,13 @@ struct RowTile {
 // By a whole warp: the rows from `row` on, if a tile of its group starts there.
 template <int Groups>
 __device__ RowTile tile_from(const int* offsets, int row, int most) {
-  int passed = 0, first = 0, end = 0x7fffffff;
+  int passed = 0;
 #pragma unroll
-  for (int i = 0; i <= Groups; i += 32) {
-    const int bound = offsets[min(i + lane_id(), Groups)];
-    if (bound <= row) passed += i + lane_id() <= Groups, first = bound;
-    if (bound > row) end = min(end, bound);
-  }
+  for (int i = 0; i <= Groups; i += 32) passed += offsets[min(i + lane_id(), Groups)] <= row && i + lane_id() <= Groups;
   const int group = __reduce_add_sync(kAllLanes, passed) - 1;
-  first = __reduce_max_sync(kAllLanes, first), end = __reduce_min_sync(kAllLanes, end);
-  return {group, row, unsigned(group) < Groups && (row - first) % most == 0 ? min(most, end - row) : 0};
+  if (unsigned(group) >= Groups) return {};
+  if (most == 1) return {group, row, 1};
+  return {group, row, (row - offsets[group]) % most == 0 ? min(most, offsets[group + 1] - row) : 0};
 }
 
 // The grid is (strips, rows), or without offsets (strips, tiles). A tile has up to `most_tokens`, for each of
@@ -39,15 +36,36 @@ __global__ __launch_bounds__(32 * Warps, Blocks) void grouped_few(const ProductA
   const int warp = warp_id(), strip = blockIdx.x, g = lane_id() / 4;
   const auto has_turn = [&](int turn) { return (turn + 1) * Warps <= M::kChunks || turn * Warps + warp < M::kChunks; };
 
-  // Find the group, and request its first weights.
+  // Find the group, and the rows of x.
   start_early_or_wait(a.prefetch);
-  const int dense_row = blockIdx.y * most_tokens;
-  const RowTile tile = a.offsets ? tile_from<M::kGroups>(a.offsets, blockIdx.y, most_tokens)
-                                 : RowTile{0, dense_row, min(most_tokens, a.rows - dense_row)};
+  const int first_row = blockIdx.y * (a.offsets ? 1 : most_tokens);
+  int own_source = min(first_row + lane_id(), a.rows - 1);
+  if (a.source && !a.prefetch) own_source = a.source[own_source];
+  const RowTile tile = a.offsets ? tile_from<M::kGroups>(a.offsets, first_row, most_tokens)
+                                 : RowTile{0, first_row, min(most_tokens, a.rows - first_row)};
   if (tile.tokens == 0) {
     if (blockIdx.x + blockIdx.y == 0) wait_for_inputs();  // even with no work, end after the kernel before
     return;
   }
+
+  // Each warp copies its own columns of the tokens.
+  const auto gather = [&] {
+#pragma unroll 1
+    for (int token = 0; token < tile.tokens; ++token) {
+      const bf16* from = a.x[__shfl_sync(kAllLanes, own_source, token)];
+#pragma unroll
+      for (int turn = 0; turn < kTurns; turn += 4) {
+        const int column = ((turn + lane_id() / 8) * Warps + warp) * 64 + lane_id() % 8 * 8;
+        const bool inside = column < M::kColumns;
+        copy_async_if(column < 64 * M::kChunks, shared_address(token_rows) + token * kTokenBytes + 2 * column,
+                      from + (inside ? column : 0), inside);
+      }
+    }
+    commit_copies();
+  };
+
+  // Request the first weights. Loads come back in order, so tokens that are ready go ahead of them.
+  if (!a.prefetch) gather();
   const uint8_t* chunks = M::band(a.weights, tile.group, strip / 4) + warp * kChunkBytes<Format>;
   Share<Format> shares[Depth];
   const auto request = [&](int turn) {
@@ -58,22 +76,10 @@ __global__ __launch_bounds__(32 * Warps, Blocks) void grouped_few(const ProductA
   const StripWriter<M> writer(a, tile.group, strip, warp == 0);
   wait_for_inputs();
   start_next_kernel();
-
-  // Each warp copies its own columns of the tokens.
-  const int own_row = tile.first_row + min(lane_id(), tile.tokens - 1);
-  const int own_source = a.source ? a.source[own_row] : own_row;
-#pragma unroll 1
-  for (int token = 0; token < tile.tokens; ++token) {
-    const bf16* from = a.x[__shfl_sync(kAllLanes, own_source, token)];
-#pragma unroll
-    for (int turn = 0; turn < kTurns; turn += 4) {
-      const int column = ((turn + lane_id() / 8) * Warps + warp) * 64 + lane_id() % 8 * 8;
-      const bool inside = column < M::kColumns;
-      copy_async_if(column < 64 * M::kChunks, shared_address(token_rows) + token * kTokenBytes + 2 * column,
-                    from + (inside ? column : 0), inside);
-    }
+  if (a.prefetch) {
+    if (a.source) own_source = a.source[own_source];
+    gather();
   }
-  commit_copies();
   wait_for_copies<0>();
   __syncwarp();
 

@@ -12,8 +12,9 @@ from minimoe.kernels.runtime.checks import activation_types, check, require
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 from minimoe.kernels.types import PackedWeights
 
-_FEW_TOKENS = 16
-_FEW_HEAD_TOKENS, _WIDEST_HEAD = 64, 512  # for head_linear.cu, whose weights stay in registers
+FEW_TOKENS = 16
+_FEW_HEAD_TOKENS = 32  # for head_linear.cu, which reads the weights again for every 8
+_WIDEST_HEAD = 512  # whose rows fit its registers
 _RING_BYTES = 120 * 1024  # too much for two blocks on an SM, yet leaves room for another kernel
 
 
@@ -51,9 +52,9 @@ def linear(
 
     tokens, columns = x.shape
     outputs = len(weight)
-    if x.is_meta and tokens > _FEW_TOKENS:
+    if x.is_meta and tokens > FEW_TOKENS:
         return x.new_empty(tokens, outputs, dtype=dtype)
-    if tokens > _FEW_TOKENS or columns == 0:
+    if tokens > FEW_TOKENS or columns == 0:
         if dtype == x.dtype:
             with _float32_sums():
                 return torch.nn.functional.linear(x, weight, bias)
@@ -74,22 +75,33 @@ def linear(
 
 
 @operator
-def head_linear(x: Tensor, weight: Tensor, *, prefetch: bool = False) -> Tensor:
+def head_linear(x: Tensor, weight: Tensor, *, out: Tensor | None = None, prefetch: bool = False) -> Tensor:
     """Each head of `x`, `[tokens, heads, columns]`, times its own matrix of `[heads, outputs, columns]`.
 
-    `prefetch` covers the weight.
+    The result goes into `out` if that is given. `prefetch` covers the weight.
     """
     types = activation_types(x)
     check("x", x, types, (None, None, None), x.device, strided=True, aligned=True)
     tokens, heads, columns = x.shape
     check("weight", weight, types, (heads, None, columns), x.device, aligned=True)
+    outputs = weight.shape[1]
+    check("out", out, x.dtype, (tokens, heads, outputs), x.device, strided=True, aligned=True)
     divert_cpu(x)
 
-    outputs = weight.shape[1]
-    y = x.new_empty(tokens, heads, outputs)
+    y = x.new_empty(tokens, heads, outputs) if out is None else out
     if tokens <= _FEW_HEAD_TOKENS and 0 < columns <= _WIDEST_HEAD and columns % 32 == outputs % 32 == 0:
-        kernel = jit.Kernel("products/head_linear.cu", f"head_linear<{heads}, {outputs}, {columns}>")
-        jit.launch(kernel, x.device, (outputs // 32, heads), 128, jit.heads(x), weight, y, tokens, prefetch)
+        kernel = jit.Kernel("products/head_linear.cu", f"head_linear<{outputs}, {columns}>")
+        jit.launch(
+            kernel,
+            x.device,
+            (outputs // 32, heads, -(-tokens // 8)),
+            128,
+            jit.heads(x),
+            weight,
+            jit.heads(y),
+            tokens,
+            prefetch,
+        )
     elif not x.is_meta:
         with _float32_sums():
             torch.bmm(x.transpose(0, 1), weight.mT, out=y.transpose(0, 1))

@@ -11,6 +11,7 @@ _FEW_CHOICES = 12  # and up to here the experts': one token's, with its shared o
 _FEW_TOKEN_BYTES = 64 * 1024  # of shared memory, for that kernel's tokens
 _TOKEN_BYTES = 128  # of one token, in one chunk of 64 columns
 _STAGE_UNIT = 1040  # bytes: a KiB of FP8 weights with their scales
+_FP8_CHUNK = 4096  # bytes of its codes
 _STATIC_BYTES = 3072  # of a block's shared memory: barriers, alignment, and what the driver keeps
 _MOST_STAGES = 16
 _MOST_WARPS = 16  # on one strip
@@ -70,6 +71,8 @@ def choose_tiles(
         room = card.shared_bytes // blocks - _STATIC_BYTES - 8 * groups - 256 * tokens * (tiling.split - 1)
         return tiling._replace(stages=max(2, min(_MOST_STAGES, room // tiling.stage_bytes(chunk_bytes))))
 
+    if groups == 1 and 2 < count <= _FEW_ROWS and bands >= _SMS and card.hopper:
+        return ring(8, 1, 16, blocks=2)  # each of so many strips would copy all the tokens
     if count <= (_FEW_ROWS if groups == 1 else _FEW_CHOICES) and _TOKEN_BYTES * chunks <= _FEW_TOKEN_BYTES:
         tokens = min(max(1, int(busiest)), _FEW_ROWS, _FEW_TOKEN_BYTES // (_TOKEN_BYTES * chunks))
         # Warps for each strip such that all blocks run at once, in the registers that an SM has.
@@ -77,6 +80,7 @@ def choose_tiles(
         depth = min(4, _LOAD_BYTES // chunk_bytes)
         resident = _RESIDENT_WARPS[depth]
         turns = -(-chunks // min(max(3, resident // blocks), _MOST_WARPS))
+        turns += chunks % turns > 0 and chunks % (turns + 1) == 0  # so that all warps end together
         warps = -(-chunks // turns)
         return Strips(tokens, warps, min(depth, turns), min(blocks, resident // warps))
     if not card.hopper:
@@ -88,11 +92,16 @@ def choose_tiles(
             rounds = -(-(-(-count // t.tokens) * -(-bands // t.bands)) // _SMS)
             return rounds * max(2 * t.tokens * t.bands, t.stage_bytes(chunk_bytes) / t.chunks / _L2_BYTES)
 
-        narrow = (ring(tokens, 1, 16, split=2) for tokens in (32, 64))
-        return min(ring(192, 3, 0), ring(256, 2, 0), ring(128, 2, 0), *narrow, key=cycles)
-    # Narrow tiles are bound by the weights' bandwidth, and keep it best with three blocks on an SM.
+        wide = ring(192, 3, 0), ring(256, 2, 0), ring(128, 3, 0), ring(128, 2, 0)
+        narrow = ring(32, 1, 16, split=2), ring(64, 1, 16, split=2), ring(64, 2, 16)
+        return min(*wide, *narrow, key=cycles)
+    # Narrow tiles are bound by the weights' bandwidth, which several blocks on an SM keep best. Two bands halve
+    # the copying of tokens, which measures faster for FP8, and for bf16 once a group has more than 8.
+    paired = bands % 2 == 0 and chunk_bytes >= _FP8_CHUNK
     if busiest <= 8:
-        return ring(8, 1, 11, blocks=3)
+        return (
+            ring(8, 2, 16, blocks=2) if paired and chunk_bytes < 2 * _FP8_CHUNK else ring(8, 1, 11, blocks=3)
+        )
     if busiest <= 32:
-        return ring(32, 1, 8, blocks=3)
-    return ring(64, 3, 19) if busiest <= 64 else ring(192, 3, 0)
+        return ring(32, 2, 16, blocks=2) if paired else ring(32, 1, 8, blocks=3)
+    return ring(64, 3, 25) if busiest <= 64 else ring(192, 3, 0)

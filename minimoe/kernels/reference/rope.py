@@ -73,10 +73,12 @@ def rope_and_store_latent(
     *,
     norm: Tensor,
     eps: float,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Store `[rms_norm(latent), rope(key)]`, and return the queries `[q_latent, rope(q_rope)]`."""
     angles = cos_sin[positions]
     latent, key = kv.float().split([len(norm), q_rope.shape[2]], 1)
     key = _rotate(key[:, None], angles)[:, 0]
     _store(cache, locations, torch.cat([rms_norm(latent, norm, eps), key], 1))
-    return torch.cat([q_latent, _rotate(q_rope.float(), angles).to(q_latent.dtype)], 2)
+    q = torch.cat([q_latent, _rotate(q_rope.float(), angles).to(q_latent.dtype)], 2)
+    return q if out is None else out.copy_(q)

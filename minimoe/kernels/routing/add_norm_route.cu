@@ -80,6 +80,7 @@ __global__ __launch_bounds__(256, Width <= 3072 ? 2 : 1) void add_norm_route(
   if (gridDim.x == 1) experts = lone_experts;  // spares one token the way through the L2 cache
   if (threadIdx.x < 32) Gate::choose([&](int e) { return __ldcg(logits + e); }, token, options, weights, experts);
   if (!last_to_arrive(arrivals, gridDim.x)) return;
+  if (gridDim.x == 1) return order_one_token<Held, 256, Gate::kChoices>(lone_experts, first_held, order);
   order_chunk<Held, 256>(experts, gridDim.x * Gate::kChoices, Gate::kChoices, first_held, 0, nullptr, order);
 }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from minimoe.kernels.layout.copy import WORDS
 from minimoe.kernels.norms.norm import add_rms_norm, check_gain, check_norm, rms_norm
-from minimoe.kernels.products.linear import linear
+from minimoe.kernels.products.linear import FEW_TOKENS, linear
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.runtime.checks import FLOATS, activation_types, check, require, vector_bytes
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
@@ -115,7 +115,7 @@ def add_norm_route(
     if not few or width > 4096 or vector_bytes(x, residual, weight, router.norm) < 16:
         y, total = add_rms_norm(x, residual, weight, eps, scale=scale)
         seen = y if router.norm is None else rms_norm(total, router.norm, eps)
-        logits = linear(seen, router.weight, out_dtype=torch.float32, prefetch=True)
+        logits = _logits(seen, router.weight)
         weights, experts = _route(logits, router.bias, gating, live)
         return y, total, weights, order_rows(experts, len(held), first=held.start)
 
@@ -136,6 +136,14 @@ def add_norm_route(
         *(held.start, pointers, router._arrivals, prefetch, router.norm),
     )
     return y, total, weights, order
+
+
+def _logits(x: Tensor, weight: Tensor) -> Tensor:
+    """cuBLAS is several times slower unless the result's rows are aligned, which a shared gate's are not."""
+    if len(x) <= FEW_TOKENS or x.is_meta:
+        return linear(x, weight, out_dtype=torch.float32, prefetch=True)
+    padded = x.new_empty(len(x), -(-len(weight) // 8) * 8, dtype=torch.float32)
+    return torch.mm(x, weight.T, out_dtype=torch.float32, out=padded[:, : len(weight)])
 
 
 def _route(logits: Tensor, bias: Tensor | None, gating: Gating, live: Tensor | None) -> tuple[Tensor, Tensor]:

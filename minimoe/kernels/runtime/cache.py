@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -107,8 +108,13 @@ def _job(kernel: Kernel, arch: str) -> tuple[str, str, list[str]]:
 
 @functools.cache
 def _source_digest(source: str) -> str:
-    files = [_SOURCES / source, *sorted((_SOURCES / "include").glob("*.cuh"))]
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+    """Of a file and all that it includes, so that an edit recompiles only what it can change."""
+    path = _SOURCES / source
+    text = path.read_text()
+    included = (
+        _source_digest(os.path.normpath(path.parent / name)) for name in re.findall(r'#include "(.+?)"', text)
+    )
+    return hashlib.sha256("".join([text, *included]).encode()).hexdigest()
 
 
 def _stem(kernel: Kernel, arch: str) -> Path:

@@ -128,8 +128,9 @@ class MLA:
             norm, up = self.q_up
             q = up(kernels.rms_norm(q, *norm, prefetch=True))
         q = q.unflatten(1, (heads, -1))  # [tokens, heads, unrotated + rotary]
-        q = kernels.rope_and_store_latent(  # [tokens, heads, latent + rotary]
-            kernels.head_linear(q[..., :unrotated], self.key_up, prefetch=True),
+        absorbed = q.new_empty(len(q), heads, cache.shape[2])  # [tokens, heads, latent + rotary]
+        q = kernels.rope_and_store_latent(
+            kernels.head_linear(q[..., :unrotated], self.key_up, out=absorbed[..., :latent], prefetch=True),
             q[..., unrotated:],
             kv,
             pages.positions,
@@ -138,6 +139,7 @@ class MLA:
             pages.locations,
             norm=self.latent_norm.weight,
             eps=self.latent_norm.eps,
+            out=absorbed,
             prefetch=True,
         )
         mixed = kernels.attention(q, cache, pages.plan, scale=self.scale, value_dim=latent, prefetch=True)
