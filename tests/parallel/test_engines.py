@@ -15,7 +15,7 @@ import torch
 
 from minimoe import LLM, SamplingParams
 from minimoe.engine.device.runner import Runner
-from tests.checkpoints import FAMILIES, load_reference, reference_logprobs, write_checkpoint
+from tests.checkpoints import load_reference, reference_logprobs, write_checkpoint
 from tests.engine.drive import run, start
 from tests.parallel.processes import has_ended, listening, ranks_under, wait_for
 
@@ -36,7 +36,8 @@ def requests():
     return [(p, SamplingParams(max_tokens=20 - i, seed=i, **kinds[i % 4])) for i, p in enumerate(prompts)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# One for each kind of cache. A process is slow to start, so test_shares.py runs all families on threads.
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "gemma4_text"])
 def test_two_ranks_match_one_rank_and_transformers(family, tmp_path):
     folder = write_checkpoint(tmp_path, family)
     engine = start(folder, tensor_parallel_size=2, **TIGHT)
