@@ -1,6 +1,6 @@
 """A conversation, whichever API it came by."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,6 +18,13 @@ class Chat:
     tool_choice: Literal["none", "auto", "required"] = "auto"
     allowed_tools: Sequence[str] | None = None  # the names that may be called; the model sees all tools
     parallel_calls: bool = True
+    custom_tools: Collection[str] = ()  # the functions that stand for custom tools
+    unlisted_tools: Collection[str] = ()  # names that the template does not list: messages describe them
+
+    def listed_tools(self) -> Sequence[Message]:
+        if self.unlisted_tools and self.tool_choice != "none":
+            return [tool for tool in self.tools if tool["function"]["name"] not in self.unlisted_tools]
+        return () if self.tool_choice == "none" else self.tools
 
     def callable_functions(self) -> list[Message]:
         """The functions that the reply may call. The template has checked the tools by now."""

@@ -1,10 +1,12 @@
 """One sequence of a job: its tokens, turned into the pieces of a reply."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from itertools import compress, groupby
+from operator import itemgetter
+from typing import Any, Literal
 
-from minimoe.engine.outputs import FinishReason, Output, TokenLogprobs
+from minimoe.engine.outputs import FinishReason, Output, Scores
 from minimoe.engine.params import SamplingParams
 from minimoe.text.replies import Piece, ReplyReader
 
@@ -14,8 +16,9 @@ class Prompt:
     """What a prompt's choices share. The first of them fills in what the engine reports."""
 
     ids: list[int]
+    packed: Sequence[int]  # the same in an array, which is quick to send and to copy
     text: str | None = None  # if it was given as text
-    logprobs: list[TokenLogprobs | None] | None = None
+    logprobs: Scores | None = None
     cached_tokens: int = 0
 
 
@@ -29,12 +32,15 @@ class Choice:
     _eos_ids: Collection[int]
     _reader: ReplyReader | None
     _parallel_calls: bool
+    custom_tools: Collection[str]  # whose calls have an input in place of arguments
     pieces: list[Piece] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    logprobs: Scores = field(default_factory=Scores)
+    scores_answer_only: bool = False  # leaves out the logprobs of the reasoning, calls, tags and the end
+    _in_answer: list[bool] = field(default_factory=list)  # for each token of the output that is being read
     _cleared_tokens: int = 0
     reasoning_tokens: int = 0
-    calls: int = 0
+    calls: list[str] = field(default_factory=list)  # the names of all so far
     started: bool = False
     ids_only: bool = False  # until the last output, extending `token_ids` is all that `add` would do
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
@@ -49,7 +55,14 @@ class Choice:
         self._cleared_tokens += len(self.token_ids)
         self.pieces = []
         self.token_ids = []
-        self.logprobs = []
+        if self.params.logprobs is not None:
+            self.logprobs = Scores()
+
+    def call(self, name: str, arguments: str) -> dict[str, Any]:
+        """A call in OpenAI's form, but for its id."""
+        if name in self.custom_tools:
+            return {"type": "custom", "custom": {"name": name, "input": arguments}}
+        return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
     def add(self, output: Output) -> None:
         """If this ends the choice and the output does not, the caller aborts the sequence."""
@@ -62,7 +75,9 @@ class Choice:
             ids = self._read(self._reader, ids)
         self.token_ids += ids
         if output.logprobs:
-            self.logprobs += output.logprobs[: len(ids)]
+            entries = output.logprobs[: len(ids)]
+            self.logprobs.extend(compress(entries, self._in_answer) if self.scores_answer_only else entries)
+            self._in_answer.clear()
 
     def _start(self, output: Output) -> None:
         self.started = True
@@ -76,6 +91,8 @@ class Choice:
         for count, token in enumerate(ids, 1):
             self._gather(reader, reader.feed(token))
             self.reasoning_tokens += reader.parser.reasoning
+            if self.scores_answer_only:
+                self._in_answer.append(reader.parser.in_answer)
             if self.finish_reason:
                 return ids[:count]
         return ids
@@ -100,7 +117,7 @@ class Choice:
             if piece[0] == "call":
                 if self.calls and not self._parallel_calls:
                     return self._finish("stop", None)
-                self.calls += 1
+                self.calls.append(piece[1])
             self.pieces.append(piece)
         if reader.stop_reason is not None:
             self._finish("stop", reader.stop_reason)
@@ -125,3 +142,10 @@ def join_pieces(pieces: Iterable[Piece]) -> tuple[str, str, list[tuple[str | Non
             texts[kind].append(text)
     joined = [(name, "".join(parts)) for name, parts in calls]
     return "".join(texts["reasoning"]), "".join(texts["content"]), joined
+
+
+def runs(pieces: list[Piece]) -> Iterator[Piece]:
+    """The pieces in their order, with neighbours of one kind joined. Each call stays a piece of its own."""
+    for kind, run in groupby(pieces, itemgetter(0)):
+        texts = [text for _, text in run]
+        yield from ((kind, text) for text in (texts if kind == "call" else ["".join(texts)]))

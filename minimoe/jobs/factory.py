@@ -7,9 +7,10 @@ from itertools import product
 from typing import Any
 
 from minimoe.engine.limits import Limits
-from minimoe.engine.params import SamplingParams
+from minimoe.engine.params import SamplingParams, StructuredOutputsParams
 from minimoe.jobs.chat import Chat
 from minimoe.jobs.choice import Choice, Prompt
+from minimoe.jobs.custom_tools import CustomReader, as_functions
 from minimoe.jobs.job import Job
 from minimoe.text.replies import ReplyFormat, ReplyReader, Stops, reply_format
 from minimoe.text.schemas import answer_schema
@@ -18,6 +19,8 @@ from minimoe.text.tokenizer import Tokenizer
 
 class JobFactory:
     """Bad input raises `ValueError`. Threads may share one."""
+
+    longest_text: int | None = None  # in tokens, of a text that need not fit the context
 
     def __init__(
         self, tokenizer: Tokenizer | None, limits: Limits, template_defaults: Mapping[str, Any] | None = None
@@ -30,7 +33,9 @@ class JobFactory:
         self, given: Iterable[str | list[int]], params: SamplingParams, add_special_tokens: bool = True
     ) -> Job:
         """Each prompt is text or token ids, and is continued as it stands."""
+        self.limits.check_params(params)
         prompts = []
+        tokens = 0
         for each in given:
             if isinstance(each, str):
                 tokenizer = self.tokenizer_for("a text prompt")
@@ -38,9 +43,14 @@ class JobFactory:
                 prompts.append(self._prompt(ids, each, params))
             else:
                 prompts.append(self._prompt(each, None, params))
+            tokens += len(prompts[-1].ids)
+            self._after_prompt(tokens)
         if params.stop or params.structured_outputs:
             self.tokenizer_for("a stop string" if params.stop else "structured_outputs")
         return self._job(prompts, params, ReplyFormat(self.tokenizer) if self.tokenizer else None, Chat(()))
+
+    def _after_prompt(self, tokens: int) -> None:
+        """A subclass may end a long list here, by raising. `tokens` counts the prompts so far."""
 
     def from_chat(self, chat: Chat, params: SamplingParams) -> Job:
         form = self.chat_format
@@ -48,29 +58,31 @@ class JobFactory:
             raise ValueError("tools are not supported: minimoe cannot parse this model's calls")
         if form.stop_ids and not params.ignore_eos:
             params = replace(params, stop_token_ids=(*(params.stop_token_ids or ()), *form.stop_ids))
-        ids = self.render(chat, params)
+        self.limits.check_params(params)
+        chat = as_functions(chat)
+        ids = self.render(chat, params.structured_outputs, self._token_limit(params))
         return self._job([self._prompt(ids, None, params)], params, form, chat)
 
-    def render(self, chat: Chat, params: SamplingParams | None = None) -> list[int]:
-        """The prompt for the assistant's next turn."""
+    def render(self, chat: Chat, answer: StructuredOutputsParams | None, limit: int | None) -> list[int]:
+        """The prompt for the assistant's next turn. One that is plainly over `limit` is not tokenised."""
         effort = self.chat_format.effort_variables(chat.reasoning_effort) if chat.reasoning_effort else {}
-        tools = () if chat.tool_choice == "none" else chat.tools
-        limit = self._token_limit(params) if params else None
-        schema = answer_schema(params.structured_outputs) if params else None
         variables = {**self.template_defaults, **effort, **chat.variables}
-        return self.tokenizer_for("a chat").render_chat(chat.messages, tools, limit, schema, **variables)
+        tokenizer = self.tokenizer_for("a chat")
+        return tokenizer.render_chat(
+            chat.messages, chat.listed_tools(), limit, answer_schema(answer), **variables
+        )
 
     def _token_limit(self, params: SamplingParams) -> int | None:
-        """Past this, a text need not be tokenised to its end."""
-        return None if params.truncate_prompt_tokens else self.limits.max_model_len
+        return self.longest_text if params.truncate_prompt_tokens else self.limits.max_model_len
 
     def _prompt(self, ids: list[int], text: str | None, params: SamplingParams) -> Prompt:
         keep = params.truncate_prompt_tokens
         if keep == -1:
             keep = max(self.limits.max_model_len - (params.max_tokens or 1), 1)
-        prompt = Prompt(ids[-keep:]) if keep and len(ids) > keep else Prompt(ids, text)
-        self.limits.check(prompt.ids, params)
-        return prompt
+        if keep and len(ids) > keep:
+            return self._prompt(ids[-keep:], None, params)
+        self.limits.check_length(len(ids), params)
+        return Prompt(ids, self.limits.pack("the prompt", ids), text)
 
     def _with_bad_words(self, params: SamplingParams) -> SamplingParams:
         """A word has other tokens after a space than at the start of a line."""
@@ -88,18 +100,22 @@ class JobFactory:
         functions = chat.callable_functions()
         by_name = {function["name"]: function for function in functions}
         required = chat.tool_choice == "required"
-        binds_calls = required or any(function.get("strict") for function in functions)
+        limited = chat.allowed_tools is not None and bool(functions)
+        binds_calls = required or limited or any(function.get("strict") for function in functions)
         continues = bool(chat.variables.get("continue_final_message"))
         stops = Stops(self.tokenizer, params, binds_calls) if self.tokenizer else None
         if stops and stops.engine_ids != params.stop_token_ids:
             params = replace(params, stop_token_ids=stops.engine_ids)
         eos_ids = () if params.ignore_eos else self.limits.eos_token_ids
+        read = partial(CustomReader, names=chat.custom_tools) if chat.custom_tools else ReplyReader
         choices = []
         for index, (prompt, _) in enumerate(product(prompts, range(params.n))):
             reader = None
             if form and stops and params.detokenize:
-                reader = ReplyReader(form.parser(prompt.ids, params, by_name, continues), stops)
-            choices.append(Choice(index, prompt, params, eos_ids, reader, chat.parallel_calls))
+                reader = read(form.parser(prompt.ids, params, by_name, continues), stops)
+            choices.append(
+                Choice(index, prompt, params, eos_ids, reader, chat.parallel_calls, chat.custom_tools)
+            )
         job = Job(prompts, params, choices, finds_calls=bool(functions))
         if form and (params.structured_outputs or binds_calls):
             if continues:

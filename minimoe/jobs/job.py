@@ -1,6 +1,6 @@
 """A request that the engine will accept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +17,7 @@ class Submit(NamedTuple):
     """The engine's part of a job, as plain data. Choice `i` has the request id `first_id + i`."""
 
     first_id: int
-    prompts: list[list[int]]
+    prompts: list[Sequence[int]]
     params: SamplingParams
     later_params: SamplingParams  # of all choices but a prompt's first, which scores the prompt for them
     grammar: str | None
@@ -47,7 +47,9 @@ class Job:
 
     def submit(self, first_id: int, client: int, grammar: str | None = None) -> Submit:
         later = replace(self.params, prompt_logprobs=None) if self.shares_scores else self.params
-        return Submit(first_id, [prompt.ids for prompt in self.prompts], self.params, later, grammar, client)
+        return Submit(
+            first_id, [prompt.packed for prompt in self.prompts], self.params, later, grammar, client
+        )
 
     @property
     def shares_scores(self) -> bool:

@@ -72,7 +72,7 @@ def take_output(choice: Choice, held: list[Piece], tokenizer: Tokenizer | None) 
         index=choice.index,
         text=text,
         reasoning=reasoning,
-        tool_calls=_tool_calls(held) if choice.finish_reason else [],
+        tool_calls=_tool_calls(choice, held) if choice.finish_reason else [],
         token_ids=choice.token_ids,
         logprobs=None if choice.params.logprobs is None else [_by_token(e, speller) for e in choice.logprobs],
         finish_reason="stop" if choice.finish_reason == "tool_calls" else choice.finish_reason,
@@ -83,9 +83,9 @@ def take_output(choice: Choice, held: list[Piece], tokenizer: Tokenizer | None) 
     return output
 
 
-def _tool_calls(pieces: list[Piece]) -> list[dict[str, Any]]:
+def _tool_calls(choice: Choice, pieces: list[Piece]) -> list[dict[str, Any]]:
     return [
-        {"id": f"call_{i}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        {"id": f"call_{i}", **choice.call(str(name), arguments)}
         for i, (name, arguments) in enumerate(join_pieces(pieces)[2])
     ]
 

@@ -20,6 +20,9 @@ from minimoe import __version__
 from minimoe.server import page
 from minimoe.server.access import JOB, Access
 from minimoe.server.apis import tokens
+from minimoe.server.apis.messages.schema import CountRequest, MessagesRequest
+from minimoe.server.apis.messages.translation import count_tokens
+from minimoe.server.apis.messages.writer import MessageWriter
 from minimoe.server.apis.model import ServedModel
 from minimoe.server.apis.openai.schema import ChatRequest, CompletionRequest
 from minimoe.server.apis.openai.writer import ChatWriter, CompletionWriter
@@ -31,7 +34,7 @@ from minimoe.server.auth import RequireKey
 from minimoe.server.delivery import deliver
 from minimoe.server.dispatch import Dispatcher
 from minimoe.server.errors import ApiError
-from minimoe.server.intake import Intake
+from minimoe.server.intake import Client, Intake
 from minimoe.server.process.link import EngineProcess
 
 Prepare = Callable[[ServedModel, Any], Writer | bytes]  # makes of a body the reply, or the writer of one
@@ -40,6 +43,8 @@ POST_ROUTES: Sequence[tuple[str, str, type[Schema], Prepare]] = (
     ("/v1/chat/completions", "chat_completion", ChatRequest, ChatWriter),
     ("/v1/completions", "completion", CompletionRequest, CompletionWriter),
     ("/v1/responses", "response", ResponsesRequest, ResponsesWriter),
+    ("/v1/messages", "message", MessagesRequest, MessageWriter),
+    ("/v1/messages/count_tokens", "count_tokens", CountRequest, count_tokens),
     ("/tokenize", "tokenize", tokens.TokenizeRequest, tokens.tokenize),
     ("/detokenize", "detokenize", tokens.DetokenizeRequest, tokens.detokenize),
 )
@@ -67,14 +72,15 @@ def create_app(
         arrived = time.monotonic()
         if isinstance(prepare, type):  # a writer, which will need the engine
             dispatcher.check_room()
-        reply = await intake.read(scope, receive, body, partial(prepare, model))
+        client = Client(receive)
+        reply = await intake.read(scope, client, lambda fields: prepare(model, body.model_validate(fields)))
         if isinstance(reply, bytes):
             return await Response(reply, media_type="application/json")(scope, receive, send)
         scope[JOB] = reply.job
         build = reply.job.build_grammar
-        grammar = await intake.build_grammar(build) if build else None
-        generation = dispatcher.start(reply.job, grammar, reply.streams, arrived)
-        await deliver(dispatcher, generation, reply, receive, send)
+        grammar = await intake.build_grammar(client, build) if build else None
+        generation = dispatcher.start(reply.job, grammar, reply.streams, arrived, client.weight)
+        await deliver(dispatcher, generation, reply, client, send)
 
     app = FastAPI(
         title="minimoe",
@@ -155,11 +161,12 @@ def _add_get_routes(app: FastAPI, model: ServedModel, dispatcher: Dispatcher) ->
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, ApiError):
-        return error.response()
+        return error.response(path)
     if not isinstance(error, HTTPException):
-        return ApiError(500, "the server failed on this request: its log has the cause").response()
-    message = f"{error.detail}: {request.method} {request.scope['path']}"
-    response = ApiError(error.status_code, message).response()
+        return ApiError(500, "the server failed on this request: its log has the cause").response(path)
+    message = f"{error.detail}: {request.method} {path}"
+    response = ApiError(error.status_code, message).response(path)
     response.headers.update(error.headers or {})
     return response

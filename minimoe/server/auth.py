@@ -26,12 +26,15 @@ class RequireKey:
         if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
-            message = "this server needs its API key, in the header Authorization: Bearer KEY"
-            await ApiError(401, message, "invalid_api_key").response()(scope, receive, send)
+            message = (
+                "this server needs its API key, in the header Authorization: Bearer KEY, or x-api-key: KEY"
+            )
+            await ApiError(401, message, "invalid_api_key").response(scope["path"])(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()  # so that the time tells nothing of the key's length
-        return (
-            any(hmac.compare_digest(digest, each) for each in self._digests) and scheme.lower() == b"bearer"
-        )
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        given = [bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+        # Digests are compared, so that the time tells nothing of the key's length.
+        digests = [hashlib.sha256(key.strip()).digest() for key in given]
+        return any(hmac.compare_digest(digest, each) for digest in digests for each in self._digests)

@@ -1,15 +1,17 @@
-"""Runs a job and sends its reply, whole or as server-sent events, for as long as the client stays."""
+"""Sends a job's reply, whole or as server-sent events, for as long as the client stays."""
 
 import asyncio
 
-import orjson
-from starlette.responses import Response
-from starlette.types import Receive, Send
+from starlette.types import Send
 
 from minimoe.server.apis.writer import Writer
 from minimoe.server.dispatch import Dispatcher, Generation
 from minimoe.server.errors import ApiError
+from minimoe.server.intake import Client
 
+KEEP_ALIVE_SECONDS = 5  # a stream is never silent for twice as long
+_PIECE_BYTES = 64 << 10  # of a long reply, between two turns of the event loop
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -18,45 +20,70 @@ _STREAM_HEADERS = [
 
 
 async def deliver(
-    dispatcher: Dispatcher, generation: Generation, writer: Writer, receive: Receive, send: Send
+    dispatcher: Dispatcher, generation: Generation, writer: Writer, client: Client, send: Send
 ) -> None:
-    watcher = asyncio.create_task(_end_on_disconnect(dispatcher, generation, receive))
+    reply = _Reply(generation, writer, send)
+    # In a task of its own, each token resumes one frame, not those of all the middleware.
+    writing = asyncio.create_task(reply.stream() if writer.streams else reply.whole())
     try:
-        if generation.streams:
-            # In a task of its own, each token resumes one frame, not those of all the middleware.
-            await asyncio.create_task(_stream(writer, generation, send))
-        else:
-            await generation.news()
-            await Response(await _whole(writer), media_type="application/json")(
-                {"type": "http"}, receive, send
-            )
+        while not writing.done() and not client.left.done():
+            tasks = [writing, client.left]
+            await asyncio.wait(tasks, timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            reply.break_silence()
+        if writing.done() and (error := writing.result()):
+            raise error.fresh()
     finally:
-        watcher.cancel()
+        writing.cancel()
         dispatcher.end(generation)
 
 
-async def _end_on_disconnect(dispatcher: Dispatcher, generation: Generation, receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    dispatcher.end(generation, ApiError(499, "the client has left"))
+class _Reply:
+    def __init__(self, generation: Generation, writer: Writer, send: Send) -> None:
+        self._generation = generation
+        self._writer = writer
+        self._send = send
+        self._silences = 0  # calls of `break_silence` since anything was sent
 
+    def break_silence(self) -> None:
+        self._silences += 1
+        if self._silences > 1 and self._writer.streams:
+            self._generation.wake()
 
-async def _whole(writer: Writer) -> bytes:
-    params = writer.job.params
-    if params.logprobs is None and params.prompt_logprobs is None:
-        return orjson.dumps(writer.whole())
-    return orjson.dumps(await asyncio.to_thread(writer.whole))  # may take seconds
+    async def whole(self) -> ApiError | None:
+        """Returns the error that is to be sent instead, if any."""
+        await self._generation.news()
+        if self._generation.error:
+            return self._generation.error
+        data = self._writer.dumps(self._writer.reply())
+        length = [] if self._writer.holes else [(b"content-length", b"%d" % len(data))]
+        await self._send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS + length})
+        await self._send({"type": "http.response.body", "body": await self._fill_holes(data)})
+        return None
 
-
-async def _stream(writer: Writer, generation: Generation, send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    data = writer.opening()
-    try:
-        while generation.unfinished or generation.changed:
-            if data:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+    async def stream(self) -> None:
+        generation = self._generation
+        writer = self._writer
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        data = writer.opening()
+        while not generation.error and (generation.unfinished or generation.changed):
+            if writer.holes:
+                data = await self._fill_holes(data)
+            if data or self._silences > 1:
+                self._silences = 0
+                await self._send(
+                    {"type": "http.response.body", "body": data or writer.keep_alive, "more_body": True}
+                )
             data = b"".join(map(writer.update, await generation.news()))
-        data += writer.closing()
-    except ApiError as error:
-        data = writer.failure(error)
-    await send({"type": "http.response.body", "body": data})
+        data += writer.failure(generation.error) if generation.error else writer.closing()
+        await self._send({"type": "http.response.body", "body": await self._fill_holes(data)})
+
+    async def _fill_holes(self, data: bytes) -> bytes:
+        """Send the data with its long lists, a piece at a time, and return the last piece unsent."""
+        piece = bytearray()
+        for part in self._writer.expand(data):
+            piece += part
+            if len(piece) > _PIECE_BYTES:
+                await self._send({"type": "http.response.body", "body": bytes(piece), "more_body": True})
+                await asyncio.sleep(0)
+                piece.clear()
+        return bytes(piece)

@@ -3,20 +3,39 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, TypeVar
 
-import orjson
-from pydantic import BaseModel
 from starlette.types import Receive, Scope
 
-from minimoe.server import bounds
+from minimoe.server import bounds, json_body
+from minimoe.server.apis.model import CLIENT_HAS_LEFT
+from minimoe.server.apis.schema import Object
 from minimoe.server.errors import ApiError, bad_request
 
-Body = TypeVar("Body", bound=BaseModel)
 T = TypeVar("T")
 
 _SMALL_BYTES = 2 << 10  # handled in less time than a hop to a thread and back takes under load
-_HUGE_BYTES = 1 << 20  # tokenised one at a time: each takes a hundred times its size in memory
+_HUGE_WEIGHT = 1 << 20  # from here on, preparing a request may take seconds and a hundred times its size
+
+
+class Client:
+    """The sender of one request."""
+
+    def __init__(self, receive: Receive) -> None:
+        self.receive = receive
+        self.weight = 0  # of its body
+        self._left: asyncio.Task[None] | None = None
+
+    @property
+    def left(self) -> "asyncio.Task[None]":
+        """Done once it has gone, or the reply is complete. Ask only after the body is read."""
+        self._left = self._left or asyncio.create_task(self._wait())
+        return self._left
+
+    async def _wait(self) -> None:
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
 
 
 class Intake:
@@ -24,36 +43,37 @@ class Intake:
 
     def __init__(self) -> None:
         self._prompts = ThreadPoolExecutor(4, "prompts")
-        self._huge_prompts = ThreadPoolExecutor(1, "huge-prompts")
+        self._huge_prompts = ThreadPoolExecutor(2, "huge-prompts")
         self._grammars = ThreadPoolExecutor(4, "grammars")
-        self._held_bytes = 0
+        self._arriving_bytes = 0
 
-    async def read(
-        self, scope: Scope, receive: Receive, schema: type[Body], prepare: Callable[[Body], T]
-    ) -> T:
+    async def read(self, scope: Scope, client: Client, prepare: Callable[[Object], T]) -> T:
         """`prepare` of the request's body. Its `ValueError` is a 400."""
         _check_headers(dict(scope["headers"]))
         data = bytearray()
         try:
-            await self._receive(receive, data)
-            threads = self._prompts if len(data) < _HUGE_BYTES else self._huge_prompts
-            pool = threads if len(data) > _SMALL_BYTES else None
-            return await _run(pool, lambda: prepare(schema.model_validate(_parse(data))))
+            await self._receive(client.receive, data)
+            client.weight = json_body.weight(data)
+            if len(data) <= _SMALL_BYTES:
+                return _result(_attempt(lambda: prepare(json_body.parse(data))))
+            pool = self._prompts if client.weight < _HUGE_WEIGHT else self._huge_prompts
+            return await _run(pool, client, lambda: prepare(json_body.parse(data)))
         finally:
-            self._held_bytes -= len(data)
+            self._arriving_bytes -= len(data)
 
-    async def build_grammar(self, build: Callable[[], str]) -> str:
-        return await _run(self._grammars, build)
+    async def build_grammar(self, client: Client, build: Callable[[], str]) -> str:
+        return await _run(self._grammars, client, build)
 
     async def _receive(self, receive: Receive, data: bytearray) -> None:
         try:
             async with asyncio.timeout(bounds.BODY_SECONDS):
                 while (message := await receive())["type"] == "http.request":
                     data += (chunk := message.get("body", b""))
-                    self._held_bytes += len(chunk)
+                    self._arriving_bytes += len(chunk)
                     _check_size(len(data))
-                    if self._held_bytes > bounds.HELD_BYTES:
-                        raise ApiError(429, "too many large requests are waiting: try again later")
+                    if self._arriving_bytes > bounds.ARRIVING_BYTES:
+                        limit = f"the limit of {bounds.ARRIVING_BYTES} bytes"
+                        raise ApiError(429, f"the bodies that are waiting are at {limit}: try again later")
                     if not message.get("more_body"):
                         return
         except TimeoutError:
@@ -61,11 +81,33 @@ class Intake:
         raise ApiError(400, "the body was cut short")
 
 
-async def _run(pool: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
+async def _run(pool: ThreadPoolExecutor, client: Client, work: Callable[[], T]) -> T:
+    """Work that has not begun when its client leaves is dropped."""
+    context = copy_context()
+    context.run(CLIENT_HAS_LEFT.set, client.left.done)
+    outcome = asyncio.wrap_future(pool.submit(context.run, _attempt, work))
+    awaited: list[asyncio.Future[Any]] = [outcome, client.left]
+    await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+    if client.left.done():
+        outcome.cancel()
+        raise ApiError(499, "the client has left")
+    return _result(outcome.result())
+
+
+def _attempt(work: Callable[[], T]) -> T | ApiError:
+    """A refusal is returned: raised through a future, it would keep all that `work` built in a cycle."""
     try:
-        return await asyncio.get_running_loop().run_in_executor(pool, work) if pool else work()
+        return work()
     except ValueError as error:
-        raise bad_request(error) from None
+        return bad_request(error)
+    except ApiError as error:
+        return error.fresh()
+
+
+def _result(outcome: T | ApiError) -> T:
+    if isinstance(outcome, ApiError):
+        raise outcome.fresh()
+    return outcome
 
 
 def _check_headers(headers: dict[bytes, bytes]) -> None:
@@ -80,20 +122,3 @@ def _check_headers(headers: dict[bytes, bytes]) -> None:
 def _check_size(size: int) -> None:
     if size > bounds.BODY_BYTES:
         raise ApiError(413, f"the body is larger than the limit of {bounds.BODY_BYTES} bytes")
-
-
-def _parse(data: bytearray) -> dict[str, Any]:
-    try:
-        body = orjson.loads(data.removeprefix(b"\xef\xbb\xbf"))
-    except orjson.JSONDecodeError as error:
-        raise ValueError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise ValueError("the body must be a JSON object")
-    if data.count(b"{") + data.count(b"[") <= bounds.NESTING:  # too few to be worth the walk
-        return body
-    level: list[Any] = [body]
-    for _ in range(bounds.NESTING):
-        values = (value for node in level for value in (node.values() if type(node) is dict else node))
-        if not (level := [value for value in values if type(value) in (dict, list)]):
-            return body
-    raise ValueError(f"the body is nested deeper than the limit of {bounds.NESTING} levels")

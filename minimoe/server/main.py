@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from types import FrameType
@@ -18,10 +19,13 @@ from starlette.applications import Starlette
 from minimoe.checkpoint.files import resolve
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import check_integer, check_number
+from minimoe.server import bounds
 from minimoe.server.apis.model import ServedModel
 from minimoe.server.app import create_app
+from minimoe.server.connection import Connection
 from minimoe.server.dispatch import Dispatcher
 from minimoe.server.process.link import EngineProcess
+from minimoe.server.process.memory import keep_releasing_memory
 from minimoe.text.defaults import sampling_defaults
 from minimoe.text.tokenizer import Tokenizer
 
@@ -68,6 +72,7 @@ def serve(
             served = ServedModel(served_model_name or model, tokenizer, limits, defaults)
             server = Server(create_app(served, engine, api_key, allowed_origins), shutdown_timeout)
             _raise_file_limit()
+            keep_releasing_memory()
             gc.freeze()  # or a full collection would pause every stream to walk the libraries
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
             server.greeting = f"Serving {served.name} at {url}"
@@ -84,6 +89,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             loop="asyncio",  # uvloop accepts one connection a turn, and under load a turn is a whole step
+            http=Connection,
             ws="none",
             lifespan="on",
             log_level="warning",
@@ -91,8 +97,7 @@ class Server(uvicorn.Server):
             server_header=False,
             proxy_headers=False,
             backlog=4096,
-            timeout_keep_alive=75,  # longer than clients keep idle connections, so that they close first
-            timeout_graceful_shutdown=int(shutdown_timeout) + 1 + _FAREWELL_SECONDS,
+            timeout_keep_alive=bounds.IDLE_SECONDS,
         )
         super().__init__(config)
         self._dispatcher: Dispatcher = app.state.dispatcher
@@ -106,23 +111,31 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if self._dispatcher.failure:
-            self.config.timeout_graceful_shutdown = _FAREWELL_SECONDS
+            self._shutdown_timeout = 0
             await asyncio.sleep(_FAREWELL_SECONDS)  # /health names the cause meanwhile
             return True
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, does not raise the signal again afterwards. A second Ctrl-C ends the wait."""
-        self.force_exit = self.should_exit and sig == signal.SIGINT
+        if self.should_exit and sig == signal.SIGINT:
+            self._shutdown_timeout = 0
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        reason = "the server is shutting down"
-        asyncio.get_running_loop().call_later(self._shutdown_timeout, self._dispatcher.fail_all, reason)
+        deadline = asyncio.create_task(self._end_requests())
         await super().shutdown(sockets)
-        if self.force_exit:
-            self._dispatcher.fail_all(reason)
-            await self.lifespan.shutdown()
+        deadline.cancel()
+
+    async def _end_requests(self) -> None:
+        """At the deadline, fail what is open. Then drop the clients that do not read even that."""
+        start = time.monotonic()
+        while time.monotonic() - start < self._shutdown_timeout:
+            await asyncio.sleep(0.05)
+        self._dispatcher.fail_all(self._dispatcher.failure or "the server is shutting down")
+        await asyncio.sleep(_FAREWELL_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def _bind(host: str, port: int) -> socket.socket:

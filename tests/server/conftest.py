@@ -7,7 +7,7 @@ from minimoe.text.tokenizer import Tokenizer
 from tests.checkpoints import write_checkpoint
 from tests.text.reply_families import END, VOCAB_SIZE, write_tokenizer
 
-for package in ("fastapi", "llguidance", "openai"):
+for package in ("fastapi", "llguidance", "openai", "anthropic"):
     pytest.importorskip(package)
 
 from tests.server.scripted import ScriptedServer  # noqa: E402

@@ -7,11 +7,12 @@ import threading
 import time
 from itertools import islice
 
+import anthropic
 import httpx
 import openai
 
 from minimoe.engine.limits import Limits
-from minimoe.engine.outputs import Output, Stats
+from minimoe.engine.outputs import Output, Stats, TokenLogprobs
 from minimoe.server.apis.model import ServedModel
 from minimoe.server.app import create_app
 from minimoe.server.main import Server
@@ -29,6 +30,7 @@ BODIES = {
     "/v1/chat/completions": {"messages": QUESTION},
     "/v1/responses": {"input": "Hi"},
 }
+MINIMAL = BODIES | {path: {"messages": QUESTION} for path in ("/v1/messages", "/v1/messages/count_tokens")}
 
 
 def wait_for(condition, seconds=60):
@@ -64,6 +66,7 @@ class ScriptedEngine:
 
     def reset(self):
         self.script = []  # every sequence's tokens; a step gives `tokens_per_step` of them
+        self.replies = []  # if any, each request takes the next as its script
         self.tokens_per_step = 1
         self.paused = False
         self.error = None
@@ -78,7 +81,8 @@ class ScriptedEngine:
             for request_id in command.request_ids:
                 self.live.pop(request_id, None)
             return
-        self.submits.append(command)
+        self.submits.append(command._replace(prompts=list(map(list, command.prompts))))
+        self.script = self.replies.pop(0) if self.replies else self.script
         for i in range(len(command.prompts) * command.params.n):
             self.live[command.first_id + i] = self._play(command.first_id + i, command.params)
         if not self._stepping:
@@ -91,9 +95,14 @@ class ScriptedEngine:
         tokens = islice(self.script, params.max_tokens)
         batch = list(islice(tokens, self.tokens_per_step))
         while following := list(islice(tokens, self.tokens_per_step)):
-            yield Output(request_id, batch, num_cached_tokens=1)
+            yield self._output(request_id, batch, None, params)
             batch = following
-        yield Output(request_id, batch, "stop" if batch[-1:] == [END] else "length", num_cached_tokens=1)
+        yield self._output(request_id, batch, "stop" if batch[-1:] == [END] else "length", params)
+
+    def _output(self, request_id, tokens, reason, params):
+        top = range(params.logprobs or 0)
+        scores = [TokenLogprobs(token, -1.0, 1, list(top), [-2.0 for _ in top]) for token in tokens]
+        return Output(request_id, tokens, reason, None if params.logprobs is None else scores, None, 1)
 
     def _step(self):
         outputs = [] if self.paused else [next(sequence) for sequence in self.live.values()]
@@ -107,9 +116,9 @@ class ScriptedEngine:
 
 
 class ScriptedServer:
-    def __init__(self, tokenizer, shutdown_timeout=0, **app_options):
+    def __init__(self, tokenizer, shutdown_timeout=0, context=CONTEXT, **app_options):
         self.tokenizer, self.engine = tokenizer, ScriptedEngine()
-        limits = Limits(VOCAB_SIZE, CONTEXT, eos_token_ids=(END,))
+        limits = Limits(VOCAB_SIZE, context, eos_token_ids=(END,))
         app = create_app(ServedModel("model", tokenizer, limits, {"top_k": 20}), self.engine, **app_options)
         self.server = Server(app, shutdown_timeout)
         listener = socket.socket(proto=socket.IPPROTO_TCP)
@@ -120,12 +129,16 @@ class ScriptedServer:
         wait_for(lambda: self.server.started)
         self.http = httpx.Client(base_url=self.url, timeout=60)
         self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0)
+
+    def say_in_turn(self, *texts):
+        self.engine.replies = [[*self.tokenizer.encode(text, False), END] for text in texts]
 
     def say(self, text, end=True):
         self.engine.script = self.tokenizer.encode(text, False) + [END] * end
 
     def post(self, path, **fields):
-        return self.http.post(path, json=BODIES.get(path, {}) | fields)
+        return self.http.post(path, json=MINIMAL.get(path, {}) | fields)
 
     @property
     def prompt(self):
@@ -134,5 +147,6 @@ class ScriptedServer:
     def close(self):
         self.http.close()
         self.sdk.close()
+        self.anthropic.close()
         self.server.should_exit = True
         self._thread.join(60)

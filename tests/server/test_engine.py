@@ -3,6 +3,7 @@
 import json
 import re
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -88,7 +89,8 @@ def test_a_prompt_that_fills_its_pages_answers_the_same_twice(small_server):
 
 
 def test_logprobs_in_chat_and_responses(sdk):
-    fields = {"model": "model", "top_logprobs": 2, "extra_body": {"seed": 1, "ignore_eos": True}}
+    letters = {"seed": 1, "allowed_token_ids": list(range(32, 58))}  # capitals, which begin no header
+    fields = {"model": "model", "top_logprobs": 2, "extra_body": letters}
     chat = {"messages": QUESTION, "logprobs": True, "max_tokens": 6, "n": 2, **fields}
     whole = sdk.chat.completions.create(**chat).choices
     with sdk.chat.completions.stream(**chat) as stream:
@@ -166,3 +168,15 @@ def test_a_prompt_is_scored_once_for_all_its_choices(small_server, stream):
         scores = first["logprobs"]["token_logprobs"][1:200]
         assert scores == pytest.approx(alone["logprobs"]["token_logprobs"][1:200], abs=1e-4)
     assert read_metrics(small_server.url)["cached_tokens_total"] - before >= 2 * 128
+
+
+def test_the_next_turn_of_a_messages_client_reads_the_cache(small_server):
+    def ask(nonce, messages):
+        system = [f"x-anthropic-billing-header: cch={nonce};", "Be careful. " * 30]
+        blocks = [{"type": "text", "text": text} for text in system]
+        return client.messages.create(model="model", system=blocks, messages=messages, max_tokens=2).usage
+
+    with anthropic.Anthropic(base_url=small_server.url, api_key="unused", max_retries=0) as client:
+        first = ask("1a", QUESTION)
+        second = ask("2b", [*QUESTION, {"role": "assistant", "content": "Yes?"}, *QUESTION])
+    assert second.cache_read_input_tokens > first.input_tokens + first.cache_read_input_tokens - 32

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.serving_tools import read_metrics
 from minimoe.server import bounds
 from minimoe.text import grammar
-from tests.server.scripted import BODIES, CONTEXT, events, open_request, wait_for
+from tests.server.scripted import BODIES, CONTEXT, MINIMAL, events, open_request, wait_for
 
 COMPLETIONS, CHAT, _ = BODIES
 
@@ -35,16 +35,17 @@ def test_a_burst_of_clients_is_accepted_together(scripted):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("path", BODIES)
+@pytest.mark.parametrize("path", [*BODIES, "/v1/messages"])
 def test_a_client_that_leaves_is_aborted(scripted, path, stream):
     server = scripted()
     server.engine.paused = True
-    with open_request(server.url, path, BODIES[path] | {"stream": stream}):
+    with open_request(server.url, path, MINIMAL[path] | {"stream": stream}):
         wait_for(lambda: server.engine.live)
     wait_for(lambda: not server.engine.live)
 
 
-def test_a_client_that_stops_reading_is_dropped(scripted):
+def test_a_client_that_stops_reading_is_dropped(scripted, monkeypatch):
+    monkeypatch.setattr(bounds, "UNREAD_BYTES", 1 << 20)
     server = scripted()
     server.engine.script, server.engine.tokens_per_step = repeat(64), 200
     body = BODIES[CHAT] | {"stream": True, "n": 8, "return_token_ids": True, "max_tokens": CONTEXT - 100}
@@ -53,7 +54,7 @@ def test_a_client_that_stops_reading_is_dropped(scripted):
         received = b""
         while b"[DONE]" not in received[-100:]:
             received = received[-1000:] + client.recv(1 << 16)
-    assert b"tokens behind" in received
+    assert b"fell behind the stream by the limit of 1048576 bytes" in received
 
 
 def test_a_whole_reply_is_bounded(scripted, monkeypatch):

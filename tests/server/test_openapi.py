@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 
-from tests.server.scripted import BODIES
+from tests.server.scripted import MINIMAL
 
-POSTS = [*BODIES, "/tokenize", "/detokenize"]
+POSTS = [*MINIMAL, "/tokenize", "/detokenize"]
 GETS = ["/", "/health", "/metrics", "/v1/models", "/v1/models/{name}"]
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
@@ -26,7 +26,7 @@ def test_generated_bodies(scripted, path, mode):
         case.call_and_validate(checks=[not_a_server_error])
         if isinstance(case.body, dict):  # few whole bodies pass the first checks, so try each field alone
             for name, value in case.body.items():
-                assert server.http.post(path, json=BODIES.get(path, {}) | {name: value}).status_code < 500
+                assert server.http.post(path, json=MINIMAL.get(path, {}) | {name: value}).status_code < 500
 
     check()
 

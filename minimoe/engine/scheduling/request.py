@@ -9,11 +9,13 @@ from hashlib import sha256
 from weakref import WeakValueDictionary
 
 from minimoe.engine.limits import Limits
-from minimoe.engine.outputs import Constraint, FinishReason, Output, TokenLogprobs
+from minimoe.engine.outputs import Constraint, FinishReason, Output, Scores, TokenLogprobs
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.scheduling.cache.lease import Lease
 from minimoe.engine.scheduling.penalties import Penalties
 from minimoe.engine.scheduling.rules import Restriction, Rules
+
+_NO_SCORES = Scores()  # shared by the requests that ask for none
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -40,7 +42,7 @@ class Request:
     penalties: Penalties | None = None
     lease: Lease = field(init=False)  # given by the planner
     scored: int  # positions whose prompt logprobs are enqueued, or not wanted
-    scores: list[TokenLogprobs | None]  # those that have arrived
+    scores: Scores  # those that have arrived
 
     client: Hashable
     due: float = 0.0  # on the clock of `Waiting`
@@ -153,7 +155,7 @@ class RequestFactory:
             seed=seed,
             constraint=constraint,
             scored=len(prompt) - 1 if params.prompt_logprobs is None else 0,
-            scores=[None],
+            scores=_NO_SCORES if params.prompt_logprobs is None else Scores([None]),
             client=client,
         )
 

@@ -72,7 +72,7 @@ class Scheduler:
             if any(math.isnan(entry.logprob) for entry in entries):
                 self._fail_on_nan(request)
             if not request.done:
-                request.scores += entries
+                request.scores.extend(entries)
         generated = 0
         for row, token in enumerate(result.tokens):
             request = plan.requests[row]

@@ -1,24 +1,75 @@
 """The model, as the dialects see it."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
-from minimoe.engine.limits import Limits
+from minimoe.engine.limits import ContextLengthError, Limits
+from minimoe.engine.params import SamplingParams
 from minimoe.jobs.factory import JobFactory
+from minimoe.server import bounds
 from minimoe.server.errors import ApiError
 from minimoe.text.tokenizer import Tokenizer
+
+# On a thread that prepares a request, this tells whether the work is still wanted.
+CLIENT_HAS_LEFT: ContextVar[Callable[[], bool]] = ContextVar("client_has_left", default=lambda: False)
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
 class ServedModel(JobFactory):
     tokenizer: Tokenizer
+    longest_text: int
     aliases: Sequence[str] = ()  # further names that a request may use
 
     def __init__(self, name: str, tokenizer: Tokenizer, limits: Limits, defaults: Mapping[str, Any]) -> None:
         super().__init__(tokenizer, limits)
         self.name = name
-        self.defaults = defaults  # of `SamplingParams`
+        self._defaults = defaults
+        self.longest_text = max(bounds.TOKENIZED, limits.max_model_len)
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name and name not in self.aliases:
             message = f"there is no model {name!r} here: this server runs {self.name!r}"
             raise ApiError(404, message, "model_not_found", "model")
+
+    def params(self, fields: Mapping[str, Any]) -> SamplingParams:
+        """What is None comes from the checkpoint's defaults. `max_tokens` then is all that fits."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        if given.get("top_p") == 0:  # no token but the likeliest
+            given |= {"top_p": 1, "temperature": 0}
+        return SamplingParams(**{"max_tokens": None, **self._defaults, **given})
+
+    def _after_prompt(self, tokens: int) -> None:
+        if tokens > bounds.PROMPT_TOKENS:
+            raise ValueError(
+                f"the prompts are over the limit of {bounds.PROMPT_TOKENS} tokens: split the request"
+            )
+        if CLIENT_HAS_LEFT.get()():
+            raise ApiError(499, "the client has left")
+
+    def counted(self, tokenize: Callable[[int], list[int]]) -> list[int]:
+        """The ids of a text that will not be run. `tokenize` takes the limit, at which it may give up."""
+        with suppress(ContextLengthError):
+            if len(ids := tokenize(self.longest_text)) <= self.longest_text:
+                return ids
+        raise ValueError(f"the text is over the limit of {self.longest_text} tokens")
+
+    def decode(self, sequences: list[list[int]], skip_special_tokens: bool) -> list[str]:
+        counts = Counter(token for ids in sequences for token in ids)
+        if (
+            sum(len(self.tokenizer.token_bytes(token)) * n for token, n in counts.items())
+            > bounds.DECODED_BYTES
+        ):
+            raise ValueError(f"the tokens spell more than the limit of {bounds.DECODED_BYTES} bytes")
+        return self.tokenizer.backend.decode_batch(sequences, skip_special_tokens)  # lets other threads run
+
+
+def check_tool_name(name: object, where: str) -> str:
+    if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
+        raise ValueError(
+            f"{where} needs a name of up to 256 letters, digits and _ . : / -, not {name!r:.300}"
+        )
+    return name

@@ -3,8 +3,13 @@
 import random
 from abc import ABC, abstractmethod
 
+import orjson
+
+from minimoe.engine.params import SamplingParams
 from minimoe.jobs.choice import Choice
 from minimoe.jobs.job import Job
+from minimoe.server import bounds
+from minimoe.server.apis.encoder import Encoder
 from minimoe.server.apis.model import ServedModel
 from minimoe.server.apis.schema import Object
 from minimoe.server.errors import ApiError
@@ -12,16 +17,26 @@ from minimoe.server.errors import ApiError
 _ids = random.Random()  # an id must be unique but opens nothing, so it is not worth a system call
 
 
-class Writer(ABC):
-    """Gives a reply `whole`, or as a stream: `opening`, any `update`s, then `closing` or `failure`."""
+class Writer(Encoder, ABC):
+    """Gives a `reply` at once, or as a stream: `opening`, any `update`s, then `closing` or `failure`.
+
+    Whatever they give may have holes to `expand`.
+    """
+
+    keep_alive = b": keep-alive\n\n"
 
     def __init__(self, model: ServedModel, job: Job, streams: bool) -> None:
+        super().__init__()
         self.model = model
         self.job = job
         self.streams = streams
 
     @abstractmethod
-    def whole(self) -> Object: ...
+    def reply(self) -> Object: ...
+
+    def whole(self) -> Object:
+        """The reply with its long lists filled in."""
+        return orjson.loads(b"".join(self.expand(self.dumps(self.reply()))))
 
     def opening(self) -> bytes:
         return b""
@@ -36,6 +51,12 @@ class Writer(ABC):
     @abstractmethod
     def failure(self, error: ApiError) -> bytes: ...
 
+    def _event(self, name: str, /, **fields: object) -> bytes:
+        """A named event, if this is a stream."""
+        if not self.streams:
+            return b""
+        return b"event: %b\ndata: %b\n\n" % (name.encode(), self.dumps({"type": name, **fields}))
+
     def _token_counts(self) -> tuple[int, int, int, int]:
         """Prompt, cached, generated and reasoning tokens. A prompt counts once, whatever `n` is."""
         return (
@@ -44,6 +65,15 @@ class Writer(ABC):
             sum(choice.generated for choice in self.job.choices),
             sum(choice.reasoning_tokens for choice in self.job.choices),
         )
+
+
+def token_entries(params: SamplingParams) -> int:
+    """What one generated token counts towards `bounds.REPLY_ENTRIES`: itself, its logprob and the others."""
+    return 1 if params.logprobs is None else 2 + params.logprobs
+
+
+def too_many_entries(hint: str) -> ApiError:
+    return ApiError(400, f"the reply is over the limit of {bounds.REPLY_ENTRIES} tokens and logprobs: {hint}")
 
 
 def new_id(prefix: str) -> str:

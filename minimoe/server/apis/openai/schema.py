@@ -5,7 +5,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, WithJsonSchema
 
 from minimoe.server import bounds
-from minimoe.server.apis.schema import Addressed, List, Object, Schema, TokenIds
+from minimoe.server.apis.schema import (
+    Addressed,
+    List,
+    Map,
+    Object,
+    Schema,
+    StopStrings,
+    Text,
+    Tokens,
+    TokenSet,
+)
 
 
 def _shape(*required: str, **properties: Any) -> Object:
@@ -15,7 +25,7 @@ def _shape(*required: str, **properties: Any) -> Object:
 # Messages and tools stay as they came, because templates print them key by key. These only document them.
 _STRING = {"type": "string"}
 _PART = _shape("type", "text", type={"const": "text"}, text=_STRING)
-_CALL = _shape("function", id=_STRING, function=_shape("name", name=_STRING, arguments=_STRING))
+_CALL = _shape(id=_STRING, function=_shape("name", name=_STRING, arguments=_STRING), custom=_shape("name"))
 _FUNCTION = {"name": _STRING, "description": _STRING, "parameters": _shape(), "strict": {"type": "boolean"}}
 _MESSAGE = _shape(
     "role",
@@ -25,12 +35,13 @@ _MESSAGE = _shape(
     tool_calls={"type": "array", "items": _CALL},
     tool_call_id=_STRING,
 )
-_CHAT_TOOL = _shape("type", "function", type={"const": "function"}, function=_shape("name", **_FUNCTION))
-Message = Annotated[Object, WithJsonSchema(_MESSAGE)]
-ChatTool = Annotated[Object, WithJsonSchema(_CHAT_TOOL)]
-ResponsesTool = Annotated[Object, WithJsonSchema(_shape("type", type=_STRING, **_FUNCTION))]
-BadWord = Annotated[str, Field(max_length=bounds.BAD_WORD_LENGTH)]
-Mode = Literal["none", "auto", "required"]
+_KINDS = {
+    "function": _shape("name", **_FUNCTION),
+    "custom": _shape("name", name=_STRING, description=_STRING),
+}
+Message = Annotated[Map, WithJsonSchema(_MESSAGE)]
+ChatTool = Annotated[Map, WithJsonSchema(_shape("type", type={"enum": list(_KINDS)}, **_KINDS))]
+ResponsesTool = Annotated[Map, WithJsonSchema(_shape("type", type=_STRING, **_FUNCTION))]
 
 
 class StreamOptions(Schema):
@@ -41,17 +52,17 @@ class StreamOptions(Schema):
 class StructuredOutputs(Schema):
     unsupported = {"structural_tag": None, "whitespace_pattern": None, "disable_any_whitespace": False}
 
-    json_schema: str | Object | None = Field(None, alias="json")
-    regex: str | None = None
-    choice: List[str] | None = None
+    json_schema: Text | Map | None = Field(None, alias="json")
+    regex: Text | None = None
+    choice: List[Text] | None = Field(None, max_length=bounds.CONTAINERS)
     json_object: bool | None = None
-    grammar: str | None = None
+    grammar: Text | None = None
 
 
 class JsonSchema(Schema):
     name: str | None = None
     strict: bool | None = Field(None, description="A schema is enforced either way.")
-    definition: Object | None = Field(None, alias="schema")
+    definition: Map | None = Field(None, alias="schema")
 
 
 class ResponseFormat(JsonSchema):
@@ -66,9 +77,9 @@ class Sampled(Addressed):
 
     unsupported = {
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar")),
+        **dict.fromkeys(("logits_processors", "structural_tag")),
+        **dict.fromkeys(("use_beam_search", "grammar_lazy"), False),
         **dict.fromkeys(("best_of", "length_penalty"), 1),
-        "logits_processors": None,
-        "use_beam_search": False,
         "truncation_side": "left",
     }
 
@@ -80,36 +91,45 @@ class Sampled(Addressed):
     min_tokens: int = Field(0, ge=0)
     temperature: float | None = Field(None, ge=0)
     top_k: int | None = Field(None, ge=-1)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
-    stop: str | Annotated[List[str], Field(max_length=bounds.STOP_STRINGS)] = Field(default_factory=list)
-    stop_token_ids: TokenIds = Field(default_factory=list)
+    stop: str | StopStrings | None = None
+    stop_token_ids: TokenSet | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, gt=0)
-    logit_bias: Object = Field(
-        default_factory=dict, description="From token ids, as strings, to numbers from -100 to 100."
+    logit_bias: Object | None = Field(
+        None,
+        max_length=bounds.TOKEN_IDS,
+        description="From token ids, as strings, to numbers from -100 to 100.",
     )
+    allowed_token_ids: TokenSet | None = None
+    bad_words: List[Annotated[str, Field(max_length=bounds.BAD_WORD_LENGTH)]] | None = Field(
+        None, max_length=bounds.BAD_WORDS
+    )
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    cache_salt: str | None = None
     prompt_logprobs: int | None = Field(None, ge=0)
     detokenize: bool = True
     skip_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
-    allowed_token_ids: Annotated[TokenIds, Field(max_length=bounds.ALLOWED_TOKENS)] | None = None
-    bad_words: List[BadWord] = Field(default_factory=list, max_length=bounds.BAD_WORDS)
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)
-    cache_salt: str | None = Field(None, max_length=bounds.SALT_LENGTH)
-    return_tokens_as_token_ids: bool = False
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     structured_outputs: StructuredOutputs | None = None
     response_format: ResponseFormat | None = None
+    # SGLang's and llama.cpp's names for structured outputs
+    json_schema: Text | Map | None = None
+    regex: Text | None = None
+    grammar: Text | None = None
+    ebnf: Text | None = None
 
 
 class CompletionRequest(Sampled):
     unsupported = Sampled.unsupported | {"suffix": "", "prompt_embeds": None}
 
-    prompt: str | TokenIds | List[str] | List[TokenIds]
+    prompt: Text | Tokens | List[Text] | List[Tokens] = Field(union_mode="left_to_right")
     echo: bool = False
     logprobs: int | None = Field(None, ge=0)
     add_special_tokens: bool = True
@@ -119,28 +139,42 @@ class Templated(Schema):
     """What shapes a chat prompt, besides its messages and tools."""
 
     reasoning_effort: str | None = None
-    chat_template_kwargs: Object = Field(default_factory=dict)
+    chat_template_kwargs: Map = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    documents: List[Object] | None = None
+    documents: List[Map] | None = None
 
 
-class FunctionName(Schema):
+class ToolName(Schema):
     name: str
 
 
-class NamedChoice(Schema):
-    """Chat puts the name under `function`, and Responses beside `type`."""
+class NamedTool(Schema):
+    """Chat puts the name under `function` or `custom`, and Responses beside `type`."""
 
-    type: Literal["function"]
-    function: FunctionName | None = None
+    type: str
+    function: ToolName | None = None
+    custom: ToolName | None = None
     name: str | None = None
+    namespace: str | None = None
+
+
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: List[NamedTool] = Field(default_factory=list, max_length=bounds.TOOLS)
+
+
+class ToolChoice(NamedTool, AllowedTools):
+    """Chat puts the list under `allowed_tools`, and Responses beside `type`."""
+
+    type: Literal["function", "custom", "allowed_tools"]
+    allowed_tools: AllowedTools | None = None
 
 
 class Conversational(Sampled, Templated):
     unsupported = Sampled.unsupported | {"chat_template": None, "add_special_tokens": False, "echo": False}
 
-    tool_choice: Mode | NamedChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
@@ -149,7 +183,7 @@ class Conversational(Sampled, Templated):
 class ChatRequest(Conversational):
     unsupported = Conversational.unsupported | {
         **dict.fromkeys(("audio", "function_call", "web_search_options", "moderation")),
-        **{"functions": [], "modalities": ["text"], "verbosity": "medium"},
+        **{"functions": [], "modalities": ["text"]},
     }
 
     messages: List[Message] = Field(min_length=1)

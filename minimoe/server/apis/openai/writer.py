@@ -3,19 +3,19 @@
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 
-import orjson
-
-from minimoe.engine.outputs import TokenLogprobs
 from minimoe.jobs.choice import Choice, join_pieces
 from minimoe.jobs.job import Job
+from minimoe.server import bounds
 from minimoe.server.apis.model import ServedModel
-from minimoe.server.apis.openai.logprobs import chat_logprobs, finite, prompt_logprobs, token_name, top
+from minimoe.server.apis.openai.logprobs import Speller, finite
 from minimoe.server.apis.openai.schema import ChatRequest, CompletionRequest, Sampled
 from minimoe.server.apis.openai.translation import chat_job, completion_job
 from minimoe.server.apis.schema import Object
-from minimoe.server.apis.writer import Writer, new_id
+from minimoe.server.apis.writer import Writer, new_id, token_entries, too_many_entries
 from minimoe.server.errors import ApiError
 from minimoe.text.detokenizer import Detokenizer
 
@@ -26,21 +26,36 @@ class SampledWriter(Writer):
     def __init__(self, model: ServedModel, body: Sampled, job: Job) -> None:
         super().__init__(model, job, body.stream)
         self.body = body
-        self._as_ids = body.return_tokens_as_token_ids
-        self._has_extras = body.return_token_ids or not body.detokenize or body.prompt_logprobs is not None
+        self._speller = Speller(model.tokenizer, body.return_tokens_as_token_ids)
+        self._gives_ids = body.return_token_ids or not body.detokenize
+        self._has_extras = self._gives_ids or body.prompt_logprobs is not None
+        self._check_size()
 
-    def _extras(self, choice: Choice, first: bool) -> Object:
-        """The fields that vLLM adds to OpenAI's."""
-        fields: Object = {}
-        if self.body.return_token_ids or not self.body.detokenize:
-            fields["token_ids"] = choice.token_ids
-            if first:
-                fields["prompt_token_ids"] = choice.prompt.ids
-        if self.body.prompt_logprobs is not None and first and choice.prompt.logprobs:
-            fields["prompt_logprobs"] = prompt_logprobs(
-                self.model.tokenizer, choice.prompt.logprobs, self._as_ids
-            )
+    def _check_size(self) -> None:
+        """Refuse now what would be refused after the work. Tokens with logprobs count up to `max_tokens`."""
+        params = self.job.params
+        repeats = params.n if self.streams or isinstance(self.body, CompletionRequest) else 1
+        each = int(self._gives_ids or getattr(self.body, "echo", False))
+        each = each if params.prompt_logprobs is None else 1 + params.prompt_logprobs
+        entries = repeats * each * sum(len(prompt.ids) for prompt in self.job.prompts)
+        if entries > bounds.REPLY_ENTRIES:
+            raise too_many_entries("split the request")
+        counts_all = params.ignore_eos or params.logprobs is not None
+        tokens = params.max_tokens if counts_all and params.max_tokens else params.min_tokens
+        entries += len(self.job.choices) * tokens * token_entries(params)
+        if entries > bounds.REPLY_ENTRIES and not self.streams:
+            raise too_many_entries("stream it, or lower max_tokens")
+
+    def _prompt_extras(self, choice: Choice) -> Object:
+        """These and `_extras` are the fields that vLLM adds to OpenAI's."""
+        fields: Object = {"prompt_token_ids": choice.prompt.ids} if self._gives_ids else {}
+        if self.body.prompt_logprobs is not None and choice.prompt.logprobs:
+            fields["prompt_logprobs"] = partial(self._speller.by_id, choice.prompt.logprobs)
         return fields
+
+    def _extras(self, choice: Choice, with_prompt: bool) -> Object:
+        fields = {"token_ids": choice.token_ids} if self._gives_ids else {}
+        return fields | self._prompt_extras(choice) if with_prompt else fields
 
 
 class ChoicesWriter(SampledWriter):
@@ -53,29 +68,30 @@ class ChoicesWriter(SampledWriter):
     def __init__(self, model: ServedModel, body: Sampled, job: Job) -> None:
         super().__init__(model, body, job)
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model.name}
-        self._chunk_head = b"data: " + orjson.dumps(self._head | {"object": self.chunk_object})[:-1]
+        self._chunk_head = b"data: " + self.dumps(self._head | {"object": self.chunk_object})[:-1]
         self._begun: set[Choice] = set()
 
     @abstractmethod
     def _whole_entry(self, choice: Choice) -> Object: ...
 
-    def whole(self) -> Object:
-        entries = [self._whole_entry(each) | self._extras(each, first=True) for each in self.job.choices]
-        return self._head | {"object": self.whole_object, "choices": entries, "usage": self._usage()}
+    def reply(self) -> Object:
+        entries = partial(map, self._whole_entry, self.job.choices)
+        choices = entries if len(self.job.choices) > 1 else list(entries())
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def _chunk(self, entry: Object) -> bytes:
         options = self.body.stream_options
-        usage = orjson.dumps(self._usage()) if options.continuous_usage_stats else b"null"
+        usage = self.dumps(self._usage()) if options.continuous_usage_stats else b"null"
         tail = b',"usage":' + usage if options.include_usage or options.continuous_usage_stats else b""
-        return b'%b,"choices":[%b]%b}\n\n' % (self._chunk_head, orjson.dumps(entry), tail)
+        return b'%b,"choices":[%b]%b}\n\n' % (self._chunk_head, self.dumps(entry), tail)
 
     def closing(self) -> bytes:
         if not self.body.stream_options.include_usage:
             return _DONE
-        return b'%b,"choices":[],"usage":%b}\n\n%b' % (self._chunk_head, orjson.dumps(self._usage()), _DONE)
+        return b'%b,"choices":[],"usage":%b}\n\n%b' % (self._chunk_head, self.dumps(self._usage()), _DONE)
 
     def failure(self, error: ApiError) -> bytes:
-        return b"data: %b\n\n%b" % (orjson.dumps(error.body()), _DONE)
+        return b"data: %b\n\n%b" % (self.dumps(error.body()), _DONE)
 
     def _usage(self) -> Object:
         prompt, cached, generated, reasoning = self._token_counts()
@@ -97,17 +113,14 @@ class ChatWriter(ChoicesWriter):
     def __init__(self, model: ServedModel, body: ChatRequest) -> None:
         super().__init__(model, body, chat_job(model, body, body.messages, body.tools))
 
-    def whole(self) -> Object:
-        reply = super().whole()
-        for entry in reply["choices"]:  # chat has one prompt
-            reply |= {name: entry.pop(name) for name in list(entry) if name.startswith("prompt_")}
-        return reply
+    def reply(self) -> Object:
+        return super().reply() | self._prompt_extras(self.job.choices[0])  # a chat has one prompt
 
     def _whole_entry(self, choice: Choice) -> Object:
         message: Object = {"role": "assistant", "content": None if choice.calls else ""} | _delta(choice)
         for call in message.get("tool_calls", ()):
             del call["index"]
-        return self._scored_entry(choice, "message", message)
+        return _entry(choice, "message", message, self._logprobs(choice)) | self._extras(choice, False)
 
     def update(self, choice: Choice) -> bytes:
         data = b""
@@ -117,17 +130,16 @@ class ChatWriter(ChoicesWriter):
             data = self._chunk(
                 {"index": choice.index, "delta": role, "logprobs": None, "finish_reason": None}
             )
-        if choice.pieces or choice.logprobs or choice.finish_reason or self._has_extras:
-            entry = self._scored_entry(choice, "delta", _delta(choice))
+        if choice.pieces or choice.finish_reason or self._has_extras or choice.logprobs:
+            entry = _entry(
+                choice, "delta", _delta(choice), self._logprobs(choice) if self.body.logprobs else None
+            )
             data += self._chunk(entry | self._extras(choice, first) if self._has_extras else entry)
         choice.clear()
         return data
 
-    def _scored_entry(self, choice: Choice, key: str, message: Object) -> Object:
-        scores = self.body.logprobs and {
-            "content": chat_logprobs(self.model.tokenizer, choice.logprobs, self._as_ids)
-        }
-        return _entry(choice, key, message, scores or None)
+    def _logprobs(self, choice: Choice) -> Object | None:
+        return {"content": partial(self._speller.chat, choice.logprobs)} if self.body.logprobs else None
 
 
 def _entry(choice: Choice, key: str, value: object, logprobs: Object | None) -> Object:
@@ -144,16 +156,14 @@ def _delta(choice: Choice) -> Object:
     delta: Object = {"content": content} if content else {}
     if reasoning:
         delta["reasoning"] = delta["reasoning_content"] = reasoning
-    if calls:
-        delta["tool_calls"] = [_call(i, *call) for i, call in enumerate(calls, choice.calls - len(calls))]
+    for index, (name, arguments) in enumerate(calls, len(choice.calls) - len(calls)):
+        call = choice.call(choice.calls[index], arguments)
+        if name is None:  # the rest of a call that an earlier chunk began
+            del call[call.pop("type")]["name"]
+        else:
+            call["id"] = new_id("call_")
+        delta.setdefault("tool_calls", []).append({"index": index, **call})
     return delta
-
-
-def _call(index: int, name: str | None, arguments: str) -> Object:
-    if name is None:
-        return {"index": index, "function": {"arguments": arguments}}
-    function = {"name": name, "arguments": arguments}
-    return {"index": index, "id": new_id("call_"), "type": "function", "function": function}
 
 
 class CompletionWriter(ChoicesWriter):
@@ -163,56 +173,44 @@ class CompletionWriter(ChoicesWriter):
 
     def __init__(self, model: ServedModel, body: CompletionRequest) -> None:
         super().__init__(model, body, completion_job(model, body))
-        self._echoes = [
-            prompt.text or model.tokenizer.decode(prompt.ids, body.skip_special_tokens)
-            for prompt in (self.job.prompts if body.echo else ())
-        ]
+        echoed = self.job.prompts if body.echo else []
+        decoded = model.decode(
+            [[] if prompt.text else prompt.ids for prompt in echoed], body.skip_special_tokens
+        )
+        self._echoes = [prompt.text or text for prompt, text in zip(echoed, decoded, strict=True)]
         self._offsets: dict[Choice, _Offsets] = defaultdict(
             lambda: _Offsets(Detokenizer(model.tokenizer, body.skip_special_tokens))
         )
 
+    def _whole_entry(self, choice: Choice) -> Object:
+        return self._text_entry(choice, first=True)
+
     def update(self, choice: Choice) -> bytes:
         first = choice not in self._begun
-        if not (first or choice.pieces or choice.logprobs or choice.finish_reason or self._has_extras):
-            choice.clear()
-            return b""
-        self._begun.add(choice)
-        entry = self._whole_entry(choice, first)
-        if self._has_extras:
-            entry |= self._extras(choice, first)
+        data = b""
+        if choice.pieces or first or choice.finish_reason or self._has_extras or choice.logprobs:
+            self._begun.add(choice)
+            data = self._chunk(self._text_entry(choice, first))
         choice.clear()
-        return self._chunk(entry)
+        return data
 
-    def _whole_entry(self, choice: Choice, first: bool = True) -> Object:
-        text = "".join([text for _, text in choice.pieces])
-        echoes = first and self.body.echo
-        if echoes:
-            text = self._echoes[choice.index // self.body.n] + text
-        logprobs = None if self.body.logprobs is None else self._logprobs(choice, echoes)
-        return _entry(choice, "text", text, logprobs)
+    def _text_entry(self, choice: Choice, first: bool) -> Object:
+        echo = self._echoes[choice.index // self.body.n] if first and self.body.echo else None
+        text = (echo or "") + "".join([text for _, text in choice.pieces])
+        entry = _entry(
+            choice, "text", text, None if self.body.logprobs is None else self._logprobs(choice, echo)
+        )
+        return entry | self._extras(choice, first) if self._has_extras else entry
 
-    def _logprobs(self, choice: Choice, echoes: bool) -> Object:
-        offsets = self._offsets[choice]
-        tokens = choice.token_ids
-        starts = []
-        if echoes:
-            starts = offsets.advance(choice.prompt.ids)
-            offsets.position = len(self._echoes[choice.index // self.body.n])
-            tokens = choice.prompt.ids + tokens
-        scored = [*(choice.prompt.logprobs or () if echoes else ()), *choice.logprobs]
+    def _logprobs(self, choice: Choice, echo: str | None) -> Object:
+        prompt_ids = [] if echo is None else choice.prompt.ids
+        scores = [choice.logprobs] if echo is None else [choice.prompt.logprobs or (), choice.logprobs]
         return {
-            "tokens": [token_name(self.model.tokenizer, token, self._as_ids) for token in tokens],
-            "token_logprobs": [finite(entry.logprob) if entry else None for entry in scored],
-            "top_logprobs": [self._top(entry) if entry else None for entry in scored],
-            "text_offset": starts + offsets.advance(choice.token_ids),
+            "tokens": partial(map, self._speller.name, chain(prompt_ids, choice.token_ids)),
+            "token_logprobs": lambda: (finite(entry.logprob) if entry else None for entry in chain(*scores)),
+            "top_logprobs": partial(self._speller.by_name, chain(*scores)),
+            "text_offset": partial(self._offsets[choice].starts, prompt_ids, echo, choice.token_ids),
         }
-
-    def _top(self, entry: TokenLogprobs) -> dict[str, float]:
-        """Of tokens that share a name, the chosen one counts, and else the likeliest."""
-        named: dict[str, float] = {}
-        for token, logprob in top(entry):
-            named.setdefault(token_name(self.model.tokenizer, token, self._as_ids), logprob)
-        return named | {token_name(self.model.tokenizer, entry.token_id, self._as_ids): finite(entry.logprob)}
 
 
 class _Offsets:
@@ -220,11 +218,12 @@ class _Offsets:
 
     def __init__(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
-        self.position = 0
+        self._position = 0
 
-    def advance(self, tokens: Iterable[int]) -> list[int]:
-        starts = []
-        for token in tokens:
-            starts.append(self.position)
-            self.position += len(self._detokenizer.push((token,)))
-        return starts
+    def starts(self, prompt_ids: list[int], echo: str | None, token_ids: list[int]) -> Iterator[int]:
+        if echo is not None:
+            yield from self.starts([], None, prompt_ids)
+            self._position = len(echo)
+        for token in token_ids:
+            yield self._position
+            self._position += len(self._detokenizer.push((token,)))
