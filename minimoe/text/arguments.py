@@ -53,9 +53,8 @@ class ArgumentsGrammar:
     def _rule(self, meaning: str, body: Callable[[], str] | None = None, prefix: str = "r") -> str:
         """The name of a rule, which is written once. A prefix in capitals makes it one lexeme."""
         if (key := prefix + meaning) not in self._names:
-            name = self._names[key] = (
-                f"{prefix}{len(self._names)}"  # before the body, which may come back to it
-            )
+            name = f"{prefix}{len(self._names)}"
+            self._names[key] = name  # before the body, which may come back to it
             self._rules.append(f"{name}: {body() if body else meaning}")
         return self._names[key]
 
@@ -99,9 +98,9 @@ class ArgumentsGrammar:
         if "minLength" in option or "maxLength" in option:
             patterns.append(f"(?s:.{{{option.get('minLength', 0)},{option.get('maxLength', '')}}})")
         if isinstance(pattern := option.get("pattern"), str):  # unanchored, it may match anywhere
-            patterns.append(
-                f"{_ANY * ('^' not in pattern[:3])}(?:{pattern}){_ANY * ('$' not in pattern[-3:])}"
-            )
+            before = "" if "^" in pattern[:3] else _ANY
+            after = "" if "$" in pattern[-3:] else _ANY
+            patterns.append(f"{before}(?:{pattern}){after}")
         if str(option.get("format")) in _FORMATS:
             patterns.append(_FORMATS[option["format"]])
         elif "format" in option:
@@ -114,11 +113,11 @@ class ArgumentsGrammar:
         return self._rule(f"{text} {end}", prefix="T")  # one lexeme, or the text would run on into its end
 
     def _array(self, option: Node) -> str:
-        comma = f'{self._space} "," {self._space}'
+        comma = f'"," {self._space}'
         least = option["minItems"] if isinstance(option.get("minItems"), int) else 0
         most = option["maxItems"] if isinstance(option.get("maxItems"), int) else None
-        item = self._value(option.get("items"))
-        heads = [*map(self._value, field(option, "prefixItems", list))][:most]
+        item = f"{self._value(option.get('items'))} {self._space}"
+        heads = [f"{self._value(node)} {self._space}" for node in field(option, "prefixItems", list)[:most]]
         if option.get("items") is False:
             most = len(heads)
         heads = heads or [item]
@@ -126,7 +125,7 @@ class ArgumentsGrammar:
         tail = f"({comma} {item}){{{max(least - len(heads), 0)},{more}}}" if more != 0 else ""
         for i in reversed(range(len(heads))):
             tail = f"({comma if i else ''} {heads[i]} {tail}){'?' if i >= least else ''}"
-        return f'"[" {self._space} {tail if most != 0 else ""} {self._space} "]"'
+        return f'"[" {self._space} {tail if most != 0 else ""} "]"'
 
     def _object(self, option: Node) -> str:
         space = self._space
@@ -182,14 +181,19 @@ class ArgumentsGrammar:
             for key, node in nodes.items()
             if node is not False or key in required
         ]
-        tracked, untracked = rules[:_TRACKED_KEYS], rules[_TRACKED_KEYS:]
+        tracked = rules[:_TRACKED_KEYS]
+        untracked = rules[_TRACKED_KEYS:]
         if extra is not False:
             unlisted = f"{other} & ~({' | '.join(keys.values())})" if keys else other
             untracked.append(self._rule(member(self._rule(unlisted, prefix="T"), extra)))
         if not tracked:
             return f"({untracked[0]} ({comma} {untracked[0]})*)?" if untracked else '""'
+        return self._in_any_order(tracked, untracked, len(required), comma)
+
+    def _in_any_order(self, tracked: list[str], untracked: list[str], required: int, comma: str) -> str:
+        """Each tracked rule comes once at most, and the first `required` of them must come."""
         rest = f"m{len(self._rules)}"  # its parameter has a bit for each key so far
-        complete = f" %if is_ones([0:{min(len(required), _TRACKED_KEYS)}])" if required else ""
+        complete = f" %if is_ones([0:{min(required, _TRACKED_KEYS)}])" if required else ""
         later = [f"{comma} {rule} {rest}::set_bit({i}) %if bit_clear({i})" for i, rule in enumerate(tracked)]
         later += [f"{comma} {rule} {rest}::_" for rule in untracked]
         self._rules.append(f'{rest}::_: ""{complete} | {" | ".join(later)}')

@@ -60,6 +60,7 @@ QWEN_XML = CallSyntax(  # Qwen3.5, Qwen3.6 and Qwen3-Coder
     between="\n<tool_call>",
     entry="<parameter=KEY>\nVALUE\n</parameter>\n",
     slips=("<function=",),
+    breaks=("\n</parameter>",),
 )
 GLM_4_7 = CallSyntax(
     sign="</arg_key><arg_value>",
@@ -67,6 +68,7 @@ GLM_4_7 = CallSyntax(
     call="NAMEARGUMENTS</tool_call>",
     between="<tool_call>",
     entry="<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
+    breaks=("</arg_value><arg_key>", "</arg_value></tool_call>"),
     stops=("<|observation|>",),
 )
 GLM_4_5 = CallSyntax(
@@ -75,6 +77,7 @@ GLM_4_5 = CallSyntax(
     call="NAME\nARGUMENTS</tool_call>",
     between="\n<tool_call>",
     entry="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
+    breaks=("</arg_value>\n",),
     stops=("<|observation|>",),
 )
 GEMMA = CallSyntax(

@@ -19,6 +19,7 @@ from minimoe.text.syntaxes import TAG
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _FILES = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "chat_template.jinja")
+_CONFIG_KEYS = ("model_type", "tokenizer_class", "transformers_version", "_name_or_path", "model_name")
 _CHARACTERS_PER_TOKEN = 8  # more than prose or code has: a text with fewer is not worth a first count
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -44,9 +45,7 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
         settings = folder / "tokenizer_config.json"
         asks_for_bos = settings.is_file() and read_json(settings).get("add_bos_token")
-        self._bos = (
-            self.pretrained.bos_token_id if asks_for_bos else None
-        )  # transformers ignores that setting
+        self._bos = self.pretrained.bos_token_id if asks_for_bos else None  # transformers ignores it
         if chat_template is None:
             # Of several templates, the one that knows tools.
             source = self.pretrained.get_chat_template(tools=[]) if self.pretrained.chat_template else ""
@@ -165,6 +164,9 @@ def _load(folder: Path) -> Any:
 
 
 def _as_utf8(file: Path) -> bytes:
+    if file.name == "config.json":  # transformers trips over the other keys of a family that it does not know
+        config = read_json(file)
+        return json.dumps({key: config[key] for key in _CONFIG_KEYS if key in config}).encode()
     data = file.read_bytes()
     try:  # SentencePiece's model is binary
         return data if file.suffix == ".model" else data.decode(json.detect_encoding(data)).encode()

@@ -244,6 +244,13 @@ def test_a_stray_quote_spoils_its_own_call_alone(tokenizers, family, stray):
         json.loads(arguments[1])
 
 
+@pytest.mark.parametrize("family", UNQUOTED)
+def test_a_stray_quote_in_a_long_list_spoils_its_own_call_alone(tokenizers, family):
+    reply = write_calls(family, ("weather", {"x": json.dumps(["a"] * 99)[:-1] + '"]'}), ("now", {}))
+    pieces = parse(tokenizers[family], reply, {"properties": {"x": {"type": "array"}}})
+    assert pieces[2:] == [("call", "now"), ("arguments", "{}")]
+
+
 @pytest.mark.parametrize("family", TAGGED)
 def test_a_call_that_is_cut_off_never_has_other_valid_arguments(tokenizers, family):
     arguments = {"city": "Oslo", "days": 12}

@@ -122,6 +122,13 @@ def test_files_saved_on_windows_give_the_same_ids(tmp_path, tokenizer, encoding)
     assert Tokenizer(tmp_path).render_chat(HELLO) == tokenizer.render_chat(HELLO)
 
 
+@pytest.mark.parametrize("model_type", ["kimi_k2", "qwen3_5_moe"])
+def test_the_shape_of_a_model_has_no_bearing_on_its_tokenizer(tmp_path, model_type):
+    config = {"model_type": model_type, "rope_scaling": {"type": "yarn", "factor": 32}, "text_config": {}}
+    (write_byte_level(tmp_path) / "config.json").write_text(json.dumps(config))
+    assert Tokenizer(tmp_path).decode(Tokenizer(tmp_path).encode("abc")) == "abc"
+
+
 def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
     with pytest.raises(CheckpointError, match=r"has no tokenizer\.json"):
         Tokenizer(tmp_path)

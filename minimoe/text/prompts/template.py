@@ -47,9 +47,7 @@ class ChatTemplate:
         self._name = f"the chat template in {file}" if file else "the given chat template"
         self._family = family_of(source, self.syntax)
         self._pretrained = pretrained
-        self._roles = set(
-            re.findall(r"""role\W{0,4}== *['"](\w+)""", source)
-        )  # those that it asks for by name
+        self._roles = set(re.findall(r"""role\W{0,4}== *['"](\w+)""", source))  # that it names
         self._shown: set[tuple[str, bool, str]] = set()  # the pairs of turns whose second is known to show
         arguments = inspect.signature(pretrained.apply_chat_template).parameters.keys()
         self._reserved = (arguments | {"messages"}) - _PROMPT_OPTIONS

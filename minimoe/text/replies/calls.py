@@ -43,18 +43,16 @@ class CallReader:
         text = self._text
         passed = "" if opening in self._before_name else text.read(len(opening))
         while True:
-            log: list[str] = []
-            text.log = log
+            text.record()
             if name := (yield from self._head()):
-                text.log = None
+                text.forget()
                 yield from self._call(name)
             else:
-                text.text = "".join(log) + text.text
-                log.clear()
-                if not (yield from self._whole_call()):
-                    text.log = None
-                    return passed + "".join(log) or text.read(len(opening))
-                text.log = None
+                text.rewind()
+                found = yield from self._whole_call()
+                passed += text.forget()
+                if not found:
+                    return passed or text.read(len(opening))
             while (yield from text.take(*self._closing)):
                 pass
             passed = opening = ""
@@ -64,9 +62,9 @@ class CallReader:
         yield from self._text.take("[")
         if not (yield from self._expect(self._before_name)):
             return None
-        while (yield from self._text.ahead((" ", "\n"), 1)) is not None:
-            self._text.read(1)
-        name = self._text.read(len((yield from self._text.ahead(_AFTER_NAME, _LONGEST_NAME)) or ""))
+        while (yield from self._text.skip(" ", "\n")):
+            pass
+        name = yield from self._text.until(_AFTER_NAME, _LONGEST_NAME)
         if not (yield from self._expect(self._after_name)):
             return None
         starts = (self._syntax.around_entry[0] or "{", *self._ends[1:])
@@ -107,11 +105,9 @@ class CallReader:
             yield from self._entries(Schema(self._functions.get(name, {}).get("parameters")))
         elif (yield from self._text.peek("{")):
             yield from self._json(self._put, self._ends)
-            if not (
-                yield from self._text.peek(*self._closing[:-1], *self._ends)
-            ):  # a stray quote ended it early
-                ends = (*self._syntax.breaks, *self._ends)
-                yield from self._text.stream(ends, self._put)
+            if (yield from self._text.peek(*self._closing, *self._ends)) in ("", ","):
+                # A stray quote has ended the object early. What is left of it must not look whole.
+                yield from self._text.stream((*self._syntax.breaks, *self._ends), self._put)
         else:
             self._put("{}")
         self.calling = False
@@ -123,14 +119,12 @@ class CallReader:
         self._put("{")
         separator = ""
         while (yield from self._text.take(before_key)):
-            key = self._text.read(
-                len((yield from self._text.ahead(_words(after_key)[:1], _LONGEST_NAME)) or "")
-            )
+            key = (yield from self._text.until(_words(after_key)[:1], _LONGEST_NAME)).strip()
             yield from self._expect(_words(after_key))
-            if after_key.endswith("\n") and (yield from self._text.ahead(("\n",), 1)) is not None:
-                self._text.read(1)
-            self._put(f"{separator}{quoted(key.strip())}: ")
-            if not (yield from self._value(_types(schema, objects, key.strip()))):
+            if after_key.endswith("\n"):
+                yield from self._text.skip("\n")
+            self._put(f"{separator}{quoted(key)}: ")
+            if not (yield from self._value(_types(schema, objects, key))):
                 return
             separator = ", "
         if (yield from self._text.peek(*self._closing, *self._ends)):
@@ -140,9 +134,8 @@ class CallReader:
         """Read a value that has no quotes, and its closing tag. False if the reply ends first."""
         closing = self._syntax.around_entry[2].rstrip()
         tag = closing.strip()
-        call_end = (
-            closing.removesuffix(tag) + self._syntax.around_call[2]
-        )  # models forget the last closing tag
+        # Models forget the last value's tag.
+        call_end = closing.removesuffix(tag) + self._syntax.around_call[2]
         ends = (closing, tag, call_end)
         if types != {"string"}:
             short = yield from self._text.ahead(ends, _SHORT_VALUE)

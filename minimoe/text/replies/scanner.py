@@ -18,7 +18,20 @@ class Scanner:
     def __init__(self) -> None:
         self.text = ""  # has arrived, and is not read yet
         self.ended = False
-        self.log: list[str] | None = None  # if a list, it gathers what is read
+        self.log: list[str] | None = None  # what has been read since `record`
+
+    def record(self) -> None:
+        self.log = []
+
+    def rewind(self) -> None:
+        self.text = self.forget() + self.text
+        self.record()
+
+    def forget(self) -> str:
+        """Stop recording, and return what was read."""
+        text = "".join(self.log or ())
+        self.log = None
+        return text
 
     def read(self, length: int) -> str:
         text = self.text[:length]
@@ -44,6 +57,14 @@ class Scanner:
                 return None
             yield
         return self.text[: match.start()]
+
+    def until(self, marks: tuple[str, ...], limit: int) -> Reading[str]:
+        """As `ahead`, and the text is read. It is empty if no mark comes."""
+        return self.read(len((yield from self.ahead(marks, limit)) or ""))
+
+    def skip(self, *characters: str) -> Reading[str]:
+        """Read the next character if it is one of these."""
+        return "" if (yield from self.ahead(characters, 1)) is None else self.read(1)
 
     def peek(self, *marks: str, skip: int = 0) -> Reading[str]:
         """The mark that comes next, after `skip` characters and any white space; or "". Nothing is read."""
