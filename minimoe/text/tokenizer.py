@@ -168,6 +168,8 @@ def _as_utf8(file: Path) -> bytes:
         config = read_json(file)
         return json.dumps({key: config[key] for key in _CONFIG_KEYS if key in config}).encode()
     data = file.read_bytes()
+    if not data and file.suffix == ".jinja":
+        raise ValueError(f"{file.name} is empty or cut off")
     try:  # SentencePiece's model is binary
         return data if file.suffix == ".model" else data.decode(json.detect_encoding(data)).encode()
     except UnicodeError:

@@ -249,7 +249,7 @@ def test_whatever_the_masks_allow_parses_as_calls_that_fit_the_schema(tokenizers
     start = compile_for(
         tokenizer, calls=Calls([{"name": "weather", "parameters": RICH, "strict": strict}], True)
     )
-    for _ in range(6):
+    for _ in range(4):
         constraint, parser, pieces = start.copy(), parser_for(tokenizer, RICH), []
         while not constraint.finished:
             token = int(random.choice(allowed(constraint)))

@@ -100,7 +100,7 @@ def test_the_lower_bound_never_refuses_a_text_that_fits(tmp_path, write):
         assert bound.exceeds(text, count // 20)
 
 
-@pytest.mark.parametrize("keep", [b"{% if", "{{ '日".encode()[:-1]])
+@pytest.mark.parametrize("keep", [b"", b"{% if", "{{ '日".encode()[:-1]])
 def test_a_template_that_is_cut_off_is_named(tmp_path, keep):
     (write_byte_level(tmp_path) / "chat_template.jinja").write_bytes(keep)
     with pytest.raises(ValueError, match=r"chat_template\.jinja is .*cut off"):
