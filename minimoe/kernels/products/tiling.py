@@ -95,8 +95,8 @@ def choose_tiles(
         wide = ring(192, 3, 0), ring(256, 2, 0), ring(128, 3, 0), ring(128, 2, 0)
         narrow = ring(32, 1, 16, split=2), ring(64, 1, 16, split=2), ring(64, 2, 16)
         return min(*wide, *narrow, key=cycles)
-    # Narrow tiles are bound by the weights' bandwidth, which several blocks on an SM keep best. Two bands halve
-    # the copying of tokens, which measures faster for FP8, and for bf16 once a group has more than 8.
+    # Narrow tiles are bound by the weights' bandwidth, which several blocks on an SM keep best. Two bands
+    # halve the copying of tokens, which measures faster for FP8, and for bf16 once a group has more than 8.
     paired = bands % 2 == 0 and chunk_bytes >= _FP8_CHUNK
     if busiest <= 8:
         return (
