@@ -17,6 +17,7 @@ from minimoe.engine.ranks.leader import Leader
 from minimoe.engine.scheduling.loop import Loop
 from minimoe.engine.scheduling.request import RequestFactory
 from minimoe.engine.startup import Ranks, start
+from minimoe.models.decoder import Decoder
 from minimoe.models.loader import check_config
 
 
@@ -24,15 +25,20 @@ class Engine:
     """Runs requests in batches: `add` them, then call `step` while it is `busy`. Not thread-safe.
 
     Once a rank of a split model has failed, `add`, `step` and `stats` raise `ChildProcessError`.
-    `as_rank` runs even a single rank through the collectives, which lets one GPU test NCCL.
+    `as_rank` runs even a single rank through the collectives, which lets one GPU test NCCL. A `decoder`
+    that is already on the device takes the place of the model's weights.
     """
 
-    def __init__(self, model: str, options: EngineOptions, *, as_rank: bool = False) -> None:
+    def __init__(
+        self, model: str, options: EngineOptions, *, as_rank: bool = False, decoder: Decoder | None = None
+    ) -> None:
         follow_if_launched(model, options)
         self.device = choose_device(options)
         split = options.tensor_parallel_size > 1 or as_rank
         self._leader = leader = Leader(model, self.device, options) if split else None
-        self.folder = resolve(model, check=partial(check_config, overrides=options.hf_overrides))
+        self.folder = resolve(
+            model, weights=not decoder, check=partial(check_config, overrides=options.hf_overrides)
+        )
         on_gpu = self.device.type == "cuda"
         # On a stream of its own, steps stay in order whichever streams the callers are in.
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
@@ -40,7 +46,7 @@ class Engine:
             if leader:
                 started = leader.start(self.folder, self.device, options)
             else:
-                started = start(self.folder, self.device, options, Ranks())
+                started = start(self.folder, self.device, options, Ranks(), decoder)
         runner, self._scheduler, self.limits = started
         self._requests = RequestFactory(self.limits, options.seed)
         self._loop = Loop(self._scheduler, leader or runner, overlap=on_gpu)

@@ -22,6 +22,7 @@ from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import DELTA_CHUNK
 from minimoe.models.communicator import Communicator
+from minimoe.models.decoder import Decoder
 from minimoe.models.loader import load_model
 
 _log = logging.getLogger("minimoe")
@@ -61,11 +62,15 @@ class Started(NamedTuple):
 
 
 def load(
-    folder: Path, device: torch.device, options: EngineOptions, communicator: Communicator | None = None
+    folder: Path,
+    device: torch.device,
+    options: EngineOptions,
+    communicator: Communicator | None = None,
+    decoder: Decoder | None = None,
 ) -> tuple[Runner, Limits]:
     """Load the model, and apply the options that do not depend on memory."""
     dtype = None if options.dtype in (None, "auto") else getattr(torch, str(options.dtype))
-    model = load_model(
+    model = decoder or load_model(
         folder,
         device,
         dtype,
@@ -84,17 +89,21 @@ def load(
     return Runner(model, StepSizes(slots, budget, padded=device.type != "cpu"), length), limits
 
 
-def start(folder: Path, device: torch.device, options: EngineOptions, ranks: Ranks) -> Started:
+def start(
+    folder: Path, device: torch.device, options: EngineOptions, ranks: Ranks, decoder: Decoder | None = None
+) -> Started:
     """Start this rank's share of the model, while any other ranks start theirs."""
     name = f"{torch.cuda.get_device_name(device)} ({device})" if device.type == "cuda" else "CPU"
     _log.info(f"Device: {name}, in {'float32' if options.dtype == 'float32' else 'bfloat16'}")
     if device.type == "cuda":
-        return _start_on_gpu(folder, device, options, ranks)
-    runner, limits = load(folder, device, options, ranks.communicator)
+        return _start_on_gpu(folder, device, options, ranks, decoder)
+    runner, limits = load(folder, device, options, ranks.communicator, decoder)
     return _add_cache(runner, limits, options, None if options.kv_cache_tokens else _CPU_CACHE_BYTES)
 
 
-def _start_on_gpu(folder: Path, device: torch.device, options: EngineOptions, ranks: Ranks) -> Started:
+def _start_on_gpu(
+    folder: Path, device: torch.device, options: EngineOptions, ranks: Ranks, decoder: Decoder | None
+) -> Started:
     graphed = not (options.enforce_eager or ranks.shares_card)
     if ranks.shares_card:
         if options.kv_cache_tokens is None:
@@ -105,7 +114,7 @@ def _start_on_gpu(folder: Path, device: torch.device, options: EngineOptions, ra
     start = time.perf_counter()
     budget = GpuBudget(options.gpu_memory_utilization)
     try:
-        runner, limits = load(folder, device, options, ranks.communicator)
+        runner, limits = load(folder, device, options, ranks.communicator, decoder)
         loaded = time.perf_counter()
         kernels = _compile(runner, ranks)
         built = time.perf_counter()

@@ -38,7 +38,9 @@ class Builder:
     It builds one rank's share: a dimension that `split` has cut is a `Span`, and only that part is read.
     """
 
-    def __init__(self, config: Config, weights: Weights, split: Split, trunk: str) -> None:
+    def __init__(
+        self, config: Config, weights: Weights, split: Split, trunk: str, layers: Sequence[int] | None = None
+    ) -> None:
         self.config = config
         self.split = split
         self.weights = weights
@@ -46,6 +48,7 @@ class Builder:
         self.trunk = trunk  # the module that holds the embedding and the layers
         self.hidden = config.size("hidden_size")
         self.depth = config.size("num_hidden_layers")
+        self._built = layers or range(self.depth)
         self.norms_less_one = False  # a family sets it if its norms store their weight less one
         self._ropes: dict[tuple[int, str | None], Rope] = {}
 
@@ -230,7 +233,7 @@ class Builder:
         logits_cap: float | None = None,
     ) -> Decoder:
         """Build the model around the layers that `layer(index, name)` gives."""
-        layers = [layer(index, f"{self.trunk}.layers.{index}") for index in range(self.depth)]
+        layers = [layer(index, f"{self.trunk}.layers.{index}") for index in self._built]
         norm = self.norm(f"{self.trunk}.norm")
         if logits_scale != 1 and not norm.weight.is_meta:  # folded in here, it costs no pass over the logits
             norm = Norm(norm.weight.float() * logits_scale, norm.eps)

@@ -4,7 +4,7 @@ Each function takes `overrides`, which are laid over config.json.
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ def load_model(
         raise ValueError(
             f"dtype must be {supported} on {device.type}, not {str(dtype).removeprefix('torch.')}"
         )
-    model = _Model(Path(folder), overrides, dtype)  # a bad config is a better message than a missing file
+    model = Blueprint(Path(folder), overrides, dtype)  # a bad config is a better message than a missing file
     if fp8_activations and not any(isinstance(format, Fp8Blocks) for format in model.quantization.formats):
         raise ValueError(
             f"fp8_activations needs an FP8 checkpoint with block scales, and {folder} holds none"
@@ -73,13 +73,13 @@ def load_model(
 
 def check_config(folder: Path, overrides: Overrides = None) -> None:
     """Raise `CheckpointError` if config.json describes a model that cannot run."""
-    _Model(folder, overrides).survey(Split(None))
+    Blueprint(folder, overrides).survey(Split(None))
 
 
 def check_split(folder: Path, size: int, cards: int | None = None, overrides: Overrides = None) -> None:
     """Raise `ValueError` unless the model can be split over `size` ranks, on as many of `cards` GPUs."""
     split = Split(None)
-    _Model(folder, overrides).survey(split)
+    Blueprint(folder, overrides).survey(split)
     objection = split.objection(size)
     if cards is not None and size > cards:
         objection = f"torch finds {cards} CUDA device{'s' * (cards != 1)}"
@@ -88,7 +88,7 @@ def check_split(folder: Path, size: int, cards: int | None = None, overrides: Ov
         raise ValueError(f"tensor_parallel_size is {size}, but {objection}; sizes that work: {sizes}")
 
 
-class _Model:
+class Blueprint:
     """A checkpoint's config, from which decoders are built. With `headers`, they use its tensors."""
 
     def __init__(self, folder: Path, overrides: Overrides, dtype: torch.dtype = torch.bfloat16) -> None:
@@ -96,6 +96,8 @@ class _Model:
         config = Config(read_json(folder / "config.json"), folder / "config.json").overridden(overrides)
         self.folder = folder
         self.headers: Mapping[str, Stored] | None = None
+        self.open = Checkpoint  # makes what gives the tensors their values
+        self.layers: Sequence[int] | None = None  # build only these
         self._family = FAMILIES[config.choice("model_type", sorted(FAMILIES))]
         inner = {key: value for key, value in overrides.items() if key not in _OUTER_KEYS}
         self._config = config.text_model().overridden(inner)
@@ -112,10 +114,11 @@ class _Model:
     def build(
         self, device: torch.device, split: Split, *, survey: bool = False, fp8_activations: bool = False
     ) -> Decoder:
-        with contextlib.closing(Checkpoint(self.folder, self.headers, device)) as checkpoint:
+        with contextlib.closing(self.open(self.folder, self.headers, device)) as checkpoint:
             weights = Weights(checkpoint, self._dtype, self.quantization, survey, fp8_activations)
             norm = checkpoint.pick(*(f"{trunk}.norm.weight" for trunk in self._trunks))
-            decoder = self._family(Builder(self._config, weights, split, norm.removesuffix(".norm.weight")))
+            trunk = norm.removesuffix(".norm.weight")
+            decoder = self._family(Builder(self._config, weights, split, trunk, self.layers))
             if split.size == 1:
                 checkpoint.skip(self.quantization.spares)
                 checkpoint.require_all_read()
