@@ -4,22 +4,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from minimoe.engine.params import SamplingParams, StructuredOutputsParams
+    from minimoe.compat.requests import SamplingParams, TextPrompt, TokensPrompt
+    from minimoe.engine.params import StructuredOutputsParams
     from minimoe.llm import LLM
+    from minimoe.llm.async_engine import AsyncEngineArgs, AsyncLLMEngine
     from minimoe.llm.results import CompletionOutput, Logprob, RequestOutput
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
 
-_HOMES = {"LLM": "llm", "SamplingParams": "engine.params", "StructuredOutputsParams": "engine.params"}
+_HOMES = {
+    "compat.requests": ("SamplingParams", "TextPrompt", "TokensPrompt"),
+    "engine.params": ("StructuredOutputsParams",),
+    "llm": ("LLM",),
+    "llm.async_engine": ("AsyncEngineArgs", "AsyncLLMEngine"),
+    "llm.results": ("CompletionOutput", "Logprob", "RequestOutput"),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `minimoe --help` and `minimoe.kernels` load only what they need."""
-    if name not in __all__:
-        raise AttributeError(f"module 'minimoe' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"minimoe.{_HOMES.get(name, 'llm.results')}"), name)
-    return globals()[name]
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"minimoe.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'minimoe' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

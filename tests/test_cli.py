@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from minimoe import LLM, SamplingParams
+from minimoe import LLM, SamplingParams, __version__
 from minimoe.cli import main
 from minimoe.engine.engine import Engine
 from minimoe.engine.options import EngineOptions
+from minimoe.jobs.source import ModelSource
 from minimoe.text.tokenizer import Tokenizer
 from tests.talking_model import dictate, write_talking_model
 
@@ -79,7 +80,7 @@ def test_a_file_gives_a_row_for_each_line_and_bad_lines_fail_alone(run, llm, tmp
         {"id": 7, "prompt": "dog", "max_tokens": 9},
         {"messages": user("日本"), "prompt": None},
         {"promt": "dog"},
-        {"prompt": "dog", "max_tokens": 600},
+        {"prompt": "X" * 600},
         {"prompt": "dog", "temperature": "hot"},
         {"prompt": "dog", "n": 2},
         {"prompt": ""},
@@ -101,6 +102,67 @@ def test_a_file_gives_a_row_for_each_line_and_bad_lines_fail_alone(run, llm, tmp
     assert status == 1 and "8 of 11 prompts failed" in err
 
 
+def rows_of(run, path, content, *flags):
+    path.write_text(content, "utf-8")
+    _, out, _ = run("generate", "--input", str(path), "--ignore-eos", *flags)
+    return [json.loads(line) for line in out.split("\n")[:-1]]
+
+
+def test_a_files_other_spellings_are_honoured(run, folder, monkeypatch, tmp_path):
+    prompts = record_prompts(monkeypatch, folder)
+    records = [
+        {"prompt": "a", "system": "Own", "max_new_tokens": 1},
+        {"prompt": "b", "max_output_tokens": 2.0, "max_tokens": 2},
+        {"prompt": "X" * 460, "max_completion_tokens": 600},
+        {"prompt": "d", "max_tokens": 1, "max_new_tokens": 2},
+        {"prompt": "e", "max_tokens": 2.5},
+    ]
+    rows = rows_of(run, tmp_path / "in.json", json.dumps(records), "--system", "Flag")
+    assert prompts[:2] == ["system: Ownuser: aassistant: ", "system: Flaguser: bassistant: "]
+    assert [row["completion_tokens"] for row in rows[:3]] == [1, 2, 512 - rows[2]["prompt_tokens"]]
+    assert "disagrees" in rows[3]["error"] and "2.5" in rows[4]["error"]
+
+
+def test_a_tables_settings_are_numbers_and_its_other_cells_stay_text(run, tmp_path):
+    table = "id;Prompt;Max tokens;temperature\n007;42;2;0\n008;dog;;\n009;dog;1;0,5\n"
+    first, second, third = rows_of(run, tmp_path / "in.csv", table, "--max-tokens", "3")
+    assert first["input"] == {"id": "007", "prompt": "42", "max_tokens": "2", "temperature": "0"}
+    assert (first["completion_tokens"], second["completion_tokens"]) == (2, 3)
+    assert "temperature" in third["error"] and "0,5" in third["error"]
+
+
+def test_openais_batch_lines_get_the_servers_replies(run, llm, tmp_path):
+    bodies = [
+        ("/v1/chat/completions", {"messages": user("dog"), "max_completion_tokens": 4, "n": 2}),
+        (
+            "/v1/completions",
+            {
+                "prompt": "dog",
+                "structured_outputs": {"choice": ["日本"]},
+                "ignore_eos": False,
+                "max_tokens": 9,
+            },
+        ),
+        ("/v1/responses", {"input": "dog"}),
+        ("/v1/embeddings", {"input": "dog"}),
+        ("/v1/chat/completions", {"messages": user("dog"), "top_k": "many"}),
+    ]
+    lines = (
+        json.dumps({"custom_id": f"r{i}", "method": "POST", "url": url, "body": {"model": "gpt-4o", **body}})
+        for i, (url, body) in enumerate(bodies)
+    )
+    rows = rows_of(run, tmp_path / "batch.jsonl", "\n".join(lines), "--max-tokens", "3")
+    assert [row["custom_id"] for row in rows] == [f"r{i}" for i in range(5)]
+    chat, completion, response = (row["response"]["body"] for row in rows[:3])
+    [expected] = llm.chat(user("dog"), SamplingParams(temperature=0, max_tokens=4, ignore_eos=True))[
+        0
+    ].outputs
+    assert [choice["message"]["content"] for choice in chat["choices"]] == [expected.text] * 2
+    assert rows[0]["text"] == expected.text
+    assert (completion["choices"][0]["text"], response["usage"]["output_tokens"]) == ("日本", 3)
+    assert "/v1/embeddings" in rows[3]["error"] and "top_k" in rows[4]["error"]
+
+
 def test_chat_remembers_clears_and_survives_a_turn_that_is_too_long(run, folder, monkeypatch):
     dictate(monkeypatch, folder, "<think>Hm</think>Yes</s>")
     seen = record_prompts(monkeypatch, folder)
@@ -120,7 +182,7 @@ def test_chat_remembers_clears_and_survives_a_turn_that_is_too_long(run, folder,
         (["dog", "--model", "./no such folder"], "no such folder"),
         (["dog", "--top-p", "2"], "top_p"),
         (["dog", "--device", "tpu"], "tpu"),
-        (["dog", "--max-tokens", "600"], "context limit is 512"),
+        (["X" * 600], "context limit is 512"),
         ([""], "empty"),
         (["--input", "missing.txt"], "missing.txt"),
     ],
@@ -144,17 +206,23 @@ def test_ctrl_c_ends_an_answer_quietly(run, monkeypatch):
     assert run("chat", "--ignore-eos", stdin="one\ntwo\n")[:2] == (0, "\n\n")
 
 
-def test_serve_and_compile_get_their_flags(monkeypatch):
+def test_serve_and_compile_get_their_flags(folder, monkeypatch):
     calls = []
     monkeypatch.setattr("minimoe.server.main.serve", lambda *a, **k: calls.append((a, k)) or 3)
     monkeypatch.setattr("minimoe.engine.precompile.compile_model", lambda *a: calls.append(a))
     monkeypatch.setenv("MINIMOE_API_KEY", "key")
     assert main(["serve", "a/b", "--port", "0", "--max-num-seqs", "4", "--no-enable-prefix-caching"]) == 3
-    assert main(["compile", "a/b", "--arch", "sm_89", "--tensor-parallel-size", "2"]) == 0
+    assert main(["compile", str(folder), "--arch", "sm_89", "--tensor-parallel-size", "2"]) == 0
     (served, flags), compiled = calls
-    assert served == ("a/b", EngineOptions(max_num_seqs=4, enable_prefix_caching=False))
+    assert served == (ModelSource("a/b"), EngineOptions(max_num_seqs=4, enable_prefix_caching=False))
     assert flags.items() >= {"host": "127.0.0.1", "port": 0, "api_key": "key"}.items()
-    assert compiled == ("a/b", "sm_89", 2, False)
+    assert compiled == (str(folder), "sm_89", EngineOptions(tensor_parallel_size=2))
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"minimoe {__version__}\n"
 
 
 def test_help_imports_nothing_heavy():

@@ -17,6 +17,7 @@ LAYERS = [
     ["engine"],
     ["text"],
     ["jobs"],
+    ["compat"],
     ["llm", "server"],
 ]
 ENGINE_LAYERS = [

@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import json
 import re
@@ -219,7 +220,7 @@ def test_a_request_that_fails_midway_keeps_its_text_and_says_why(llm, folder, mo
         ({"prompt_token_ids": [-1]}, GREEDY, "-1"),
         ({"prompt_token_ids": [1.5]}, GREEDY, "integers"),
         ({"prompt_token_ids": "12"}, GREEDY, "list of integers"),
-        ({"prompt_token_ids": [5] * 510}, GREEDY, "510 .* 512"),
+        ({"prompt_token_ids": [5] * 512}, GREEDY, "prompt's 512 .* limit is 512"),
         ({"text": "dog"}, GREEDY, "a prompt is a string or"),
         ("\ud83d", GREEDY, "Unicode"),
         ("dog", {"temperature": 0}, "must be SamplingParams"),
@@ -272,6 +273,28 @@ def test_threads_get_what_they_get_alone(llm):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(1, 9))) == [work(length) for length in range(1, 9)]
+
+
+def test_async_streams_share_steps_and_a_cancelled_one_is_aborted(llm, monkeypatch):
+    prompts = ["dog", "fox", HELLO]
+    expected = [answer(llm, prompt, replace(GREEDY, max_tokens=60)).token_ids for prompt in prompts]
+    running, step = [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda engine: running.append(engine.stats().running) or step(engine))
+
+    async def gather(prompt, tokens):
+        pieces = llm.astream(prompt, replace(GREEDY, max_tokens=tokens))
+        return [token async for piece in pieces for token in piece.token_ids]
+
+    async def main():
+        long = asyncio.create_task(gather("cat", 500))
+        found = await asyncio.gather(*(gather(prompt, 60) for prompt in prompts))
+        assert long.cancel()
+        await asyncio.wait([long])
+        return found
+
+    assert asyncio.run(main()) == expected
+    llm._session._async_thread.submit(int).result()  # the abort is ahead of this
+    assert max(running) == 4 and len(running) < 180
 
 
 def test_a_second_llm_without_a_tokenizer_runs_beside_the_first_and_closes_alone(llm, folder):

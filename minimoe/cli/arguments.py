@@ -1,10 +1,15 @@
 """The command line's grammar. It imports nothing heavy."""
 
 import argparse
+import sys
 from collections.abc import Sequence
+
+from minimoe import __version__
+from minimoe.compat.flags import JsonObject, Strings, add_unlisted, config_flags, respell
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 RAW_MAX_TOKENS = 256  # a bare continuation seldom ends by itself
+_VLLM = "vLLM's other common flags are accepted or refused by name: see docs/vllm.md."
 
 # Fields of SamplingParams: (type, help)
 SAMPLING = {
@@ -22,27 +27,46 @@ SAMPLING = {
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser, commands = _parsers()
+    words = list(respell(sys.argv[1:] if argv is None else argv))
+    args = parser.parse_args(words)
+    command = commands[args.command]
+    if args.command == "serve":
+        if args.config is not None:  # the command line wins
+            saved = command.parse_args(list(respell(config_flags(args.config, command))))
+            args = command.parse_args(words[1:], argparse.Namespace(command="serve", **vars(saved)))
+        _take_model_from_list(args)
+    if getattr(args, "named_model", None) is not None:
+        args.model = args.named_model
+    if args.command == "generate" and args.raw and (args.system is not None or args.reasoning_effort):
+        command.error("--system and --reasoning-effort need the chat template, which --raw skips")
+    return args
+
+
+def _take_model_from_list(args: argparse.Namespace) -> None:
+    """In `serve --api-key KEY MODEL`, a flag that takes several words has taken the model too."""
+    for words in args.api_key, args.served_model_name:
+        no_model = args.named_model is None and args.model is DEFAULT_MODEL
+        if no_model and isinstance(words, list) and len(words) > 1:
+            args.named_model = words.pop()
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="minimoe", description="Run Mixture-of-Experts language models.")
+    parser.add_argument("--version", action="version", version=f"minimoe {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        models = sub.add_mutually_exclusive_group()
-        about = f"a Hub name or a folder (default: {DEFAULT_MODEL})"
-        if name != "generate":
-            models.add_argument("named_model", nargs="?", metavar="MODEL", help=about)
-        models.add_argument(
-            "--model", default=DEFAULT_MODEL, help=about if name == "generate" else "the same"
-        )
-        sub.add_argument("--traceback", action="store_true", help="show where an error came from")
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=_VLLM, allow_abbrev=False)
+        _add_model_options(sub, positional=name != "generate")
+        add_unlisted(sub)
         return sub
 
     generate = command("generate", "answer a prompt, or a file of prompts")
     source = generate.add_mutually_exclusive_group(required=True)
     source.add_argument("prompt", nargs="?", metavar="PROMPT", help="the prompt; - reads it from stdin")
-    source.add_argument(
-        "--input", metavar="FILE", help="plain lines or JSON Lines (- is stdin); writes JSON Lines"
-    )
+    about = "plain lines, JSON Lines or CSV (- is stdin); writes JSON Lines"
+    source.add_argument("--input", metavar="FILE", help=about)
     generate.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
     chat = command("chat", "hold a conversation in the terminal")
     chat.set_defaults(raw=False)
@@ -50,22 +74,44 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_server_options(serve)
     precompile = command("compile", "fill the kernel cache for a model; needs no GPU and no weights")
     precompile.add_argument("--arch", required=True, help="the GPU's architecture, such as sm_90a")
-    for sub in (generate, chat, serve, precompile):
-        about = "split the model over this many GPUs (default: 1)"
-        sub.add_argument("--tensor-parallel-size", type=int, default=1, metavar="N", help=about)
-        about = "for FP8 checkpoints on Hopper: faster long prompts, at some cost in accuracy"
-        sub.add_argument("--fp8-activations", action="store_true", help=about)
+    check = command("check", "compare a model's kernels with plain torch on this card; needs no weights")
+    check.add_argument("--device", help="cuda, cuda:N or cpu")
     for sub in (generate, chat):
         _add_answer_options(sub)
     for sub in (generate, chat, serve):
+        _add_text_options(sub)
         _add_engine_options(sub)
+    return parser, commands.choices
 
-    args = parser.parse_args(argv)
-    if getattr(args, "named_model", None) is not None:
-        args.model = args.named_model
-    if args.command == "generate" and args.raw and (args.system is not None or args.reasoning_effort):
-        generate.error("--system and --reasoning-effort need the chat template, which --raw skips")
-    return args
+
+def _add_model_options(parser: argparse.ArgumentParser, positional: bool) -> None:
+    models = parser.add_mutually_exclusive_group()
+    about = f"a Hub name or a folder (default: {DEFAULT_MODEL})"
+    if positional:
+        models.add_argument("named_model", nargs="?", metavar="MODEL", help=about)
+    models.add_argument("--model", default=DEFAULT_MODEL, help="the same" if positional else about)
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    add = parser.add_argument_group("model").add_argument
+    add("--revision", help="a branch, tag or commit on the Hub")
+    add("--download-dir", metavar="FOLDER", help="cache Hub models here")
+    add("--hf-overrides", action=JsonObject, metavar="JSON", help="values to lay over config.json")
+    add("--rope-scaling", action=JsonObject, help=argparse.SUPPRESS)
+    add("--rope-theta", type=float, help=argparse.SUPPRESS)
+    add("--quantization", help=argparse.SUPPRESS)
+    about = "split the model over this many GPUs (default: 1); also -tp"
+    add("--tensor-parallel-size", type=int, default=1, metavar="N", help=about)
+    about = "for FP8 checkpoints on Hopper: faster long prompts, at some cost in accuracy"
+    add("--fp8-activations", action="store_true", help=about)
+
+
+def _add_text_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("text", "By default, each comes from the model.").add_argument
+    add("--tokenizer", metavar="MODEL", help="a Hub name or a folder")
+    add("--tokenizer-revision", metavar="REVISION", help="its branch, tag or commit")
+    add("--chat-template", metavar="FILE", help="a Jinja file, or the template itself")
+    add("--default-chat-template-kwargs", action=JsonObject, metavar="JSON", help="the template's variables")
+    add("--generation-config", metavar="FOLDER", help="where the sampling defaults are; vllm for none")
+    add("--override-generation-config", action=JsonObject, metavar="JSON", help="defaults to lay over those")
 
 
 def _add_answer_options(parser: argparse.ArgumentParser) -> None:
@@ -85,21 +131,31 @@ def _add_engine_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine", "Each is chosen automatically by default.").add_argument
     add("--device", help="cuda, cuda:N or cpu")
     add("--dtype", help="bfloat16, or on the CPU float32")
-    add("--max-model-len", type=int, metavar="N", help="the context limit: prompt and answer together")
+    add("--max-model-len", metavar="N", help="the context limit, for prompt and answer: 8192, 32k or auto")
     add("--max-num-seqs", type=int, metavar="N", help="requests that run at once")
-    add("--max-num-batched-tokens", type=int, metavar="N", help="tokens in one step")
+    add("--max-num-batched-tokens", metavar="N", help="tokens in one step")
     add("--gpu-memory-utilization", type=float, metavar="X", help="the share of the card's memory to take")
-    add("--kv-cache-tokens", type=int, metavar="N", help="room for this many tokens in every layer")
+    add("--kv-cache-tokens", metavar="N", help="room for this many tokens in every layer")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="on by default")
+    add("--enforce-eager", action=argparse.BooleanOptionalAction, help="run without CUDA graphs")
 
 
 def _add_server_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
+    add("--config", metavar="FILE", help="a YAML file of flags; those on the command line win")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s; 0 takes a free one")
-    add("--served-model-name", metavar="NAME", help="the model's name in the API (default: MODEL)")
-    add("--api-key", metavar="KEY", help="require this bearer token (default: $MINIMOE_API_KEY)")
-    add("--allowed-origins", nargs="+", default=(), metavar="ORIGIN", help="allow these origins through CORS")
+    about = "the model's names in the API; replies give the first (default: MODEL)"
+    add("--served-model-name", nargs="+", action=Strings, metavar="NAME", help=about)
+    about = "require one of these bearer tokens (default: $MINIMOE_API_KEY, or else $VLLM_API_KEY)"
+    add("--api-key", nargs="+", action=Strings, metavar="KEY", help=about)
+    add("--public-metrics", action="store_true", help="serve /metrics without the API key")
+    about = "allow these origins through CORS"
+    add("--allowed-origins", nargs="+", action=Strings, default=(), metavar="ORIGIN", help=about)
+    add("--seed", type=int, metavar="N", help="seed the draws of requests that have no seed")
+    flags = ("--disable-log-requests", "--disable-uvicorn-access-log")
+    add(*flags, action="store_true", help="log no line for each request")
+    add("--disable-log-stats", action="store_true", help="log no throughput")
     about = "how long open requests may go on after SIGTERM (default: 30)"
     add("--shutdown-timeout", type=float, default=30.0, metavar="SECONDS", help=about)
     about = "a step that takes longer is a hang (default: 60 on a GPU, 600 on the CPU)"

@@ -11,16 +11,13 @@ from minimoe.models.communicator import Communicator
 from minimoe.models.loader import check_split
 
 
-def compile_model(
-    model: str, arch: str, tensor_parallel_size: int = 1, fp8_activations: bool = False
-) -> None:
-    """Compile every kernel that any rank of the model uses on `arch` with otherwise default options."""
+def compile_model(model: str, arch: str, options: EngineOptions) -> None:
+    """Compile every kernel that any rank of the model uses on `arch`."""
     arch = jit.card_arch(arch)
-    size = tensor_parallel_size
-    options = EngineOptions(tensor_parallel_size=size, fp8_activations=fp8_activations)
+    size = options.tensor_parallel_size
     folder = resolve(model, weights=False)
     if size > 1:
-        check_split(folder, size)
+        check_split(folder, size, overrides=options.hf_overrides)
     with jit.collecting(arch) as kernels:
         for rank in range(size):
             runner, _ = load(

@@ -1,6 +1,6 @@
 """What `LLM` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from minimoe.engine.outputs import FinishReason, TokenLogprobs
@@ -32,55 +32,79 @@ class CompletionOutput:
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the stop string or stop token that ended it
     error: str | None  # why, if `finish_reason` is "error"
+    cumulative_logprob: float | None = None  # of all its tokens so far, if `logprobs` were asked for
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
 
 @dataclass(slots=True, kw_only=True)
 class RequestOutput:
     """A prompt and its `n` choices."""
 
-    prompt: str | None  # if it was given as text
+    request_id: str = field(default="", compare=False)
+    prompt: str | None  # as it was given, or as the chat template wrote it
     prompt_token_ids: list[int]
     prompt_logprobs: list[dict[int, Logprob] | None] | None
     num_cached_tokens: int
     outputs: list[CompletionOutput]
+    finished: bool = True
 
 
-def request_output(job: Job, tokenizer: Tokenizer | None) -> RequestOutput:
+def request_output(
+    request_id: str, job: Job, tokenizer: Tokenizer | None, outputs: list[CompletionOutput] | None = None
+) -> RequestOutput:
+    """With all that the choices have gathered, unless `outputs` are given."""
     [prompt] = job.prompts
     speller = tokenizer if job.params.detokenize else None
     scores = [_by_token(entry, speller) if entry else None for entry in prompt.logprobs or ()]
+    if outputs is None:
+        outputs = [Taker(choice, tokenizer).take() for choice in job.choices]
     return RequestOutput(
+        request_id=request_id,
         prompt=prompt.text,
         prompt_token_ids=prompt.ids,
         prompt_logprobs=scores or None,
         num_cached_tokens=prompt.cached_tokens,
-        outputs=[take_output(choice, [], tokenizer) for choice in job.choices],
+        outputs=outputs,
     )
 
 
-def take_output(choice: Choice, held: list[Piece], tokenizer: Tokenizer | None) -> CompletionOutput:
-    """What the choice has gathered, which is then cleared. Its calls wait in `held` until it ends."""
-    pieces = choice.pieces
-    if len(pieces) == 1 and pieces[0][0] == "content":  # nearly every piece of a stream
-        reasoning, text = "", pieces[0][1]
-    else:
-        reasoning, text, _ = join_pieces(pieces)
-    if choice.calls:
-        held += (piece for piece in pieces if piece[0] in ("call", "arguments"))
-    speller = tokenizer if choice.params.detokenize else None
-    output = CompletionOutput(
-        index=choice.index,
-        text=text,
-        reasoning=reasoning,
-        tool_calls=_tool_calls(choice, held) if choice.finish_reason else [],
-        token_ids=choice.token_ids,
-        logprobs=None if choice.params.logprobs is None else [_by_token(e, speller) for e in choice.logprobs],
-        finish_reason="stop" if choice.finish_reason == "tool_calls" else choice.finish_reason,
-        stop_reason=choice.stop_reason,
-        error=choice.error,
-    )
-    choice.clear()
-    return output
+class Taker:
+    """Takes from a choice what it has gathered, once or as often as it has news."""
+
+    def __init__(self, choice: Choice, tokenizer: Tokenizer | None) -> None:
+        self.choice = choice
+        self._speller = tokenizer if choice.params.detokenize else None
+        self._calls: list[Piece] = []  # held back until the choice ends
+        self._logprob = 0.0
+
+    def take(self) -> CompletionOutput:
+        choice = self.choice
+        pieces = choice.pieces
+        if len(pieces) == 1 and pieces[0][0] == "content":  # nearly every piece of a stream
+            reasoning, text = "", pieces[0][1]
+        else:
+            reasoning, text, _ = join_pieces(pieces)
+        if choice.calls:
+            self._calls += (piece for piece in pieces if piece[0] in ("call", "arguments"))
+        output = CompletionOutput(
+            index=choice.index,
+            text=text,
+            reasoning=reasoning,
+            tool_calls=_tool_calls(choice, self._calls) if choice.finish_reason else [],
+            token_ids=choice.token_ids,
+            logprobs=None,
+            finish_reason="stop" if choice.finish_reason == "tool_calls" else choice.finish_reason,
+            stop_reason=choice.stop_reason,
+            error=choice.error,
+        )
+        if choice.params.logprobs is not None:
+            self._logprob += sum(entry.logprob for entry in choice.logprobs)
+            output.logprobs = [_by_token(entry, self._speller) for entry in choice.logprobs]
+            output.cumulative_logprob = self._logprob
+        choice.clear()
+        return output
 
 
 def _tool_calls(choice: Choice, pieces: list[Piece]) -> list[dict[str, Any]]:

@@ -1,23 +1,25 @@
 """An engine in the caller's process, stepped by whoever is waiting for tokens."""
 
+import asyncio
 import gc
 import logging
 import signal
 import threading
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from minimoe.checkpoint.files import resolve
+from minimoe.engine.limits import ContextLengthError
 from minimoe.engine.options import EngineOptions
+from minimoe.engine.params import SamplingParams
 from minimoe.jobs.choice import Choice
 from minimoe.jobs.factory import JobFactory
 from minimoe.jobs.job import Job
-from minimoe.llm.results import CompletionOutput, RequestOutput, request_output, take_output
-from minimoe.text.defaults import sampling_defaults
-from minimoe.text.replies import Piece
-from minimoe.text.tokenizer import Tokenizer
+from minimoe.jobs.source import ModelSource
+from minimoe.llm.results import CompletionOutput, Taker
 
 if TYPE_CHECKING:
     from minimoe.text.grammar import Vocabulary
@@ -36,23 +38,32 @@ def show_notes() -> None:
 class Session:
     """Any number of calls, streams and threads share the engine, and their requests are batched."""
 
-    def __init__(self, model: str, options: EngineOptions, with_tokenizer: bool = True) -> None:
-        show_notes()
-        folder = resolve(model, weights=False)  # what is quick to fail comes before the weights
-        self.defaults = sampling_defaults(folder)
+    def __init__(self, source: ModelSource, options: EngineOptions, with_tokenizer: bool = True) -> None:
+        self.defaults = source.sampling_defaults()
+        source.check(options)
+        tokenizer = source.load_tokenizer() if with_tokenizer else None
         from minimoe.engine.engine import Engine  # imports torch
-        from minimoe.models.loader import check_config
 
-        check_config(folder)  # or transformers would trip over it, and blame the tokenizer
-        tokenizer = Tokenizer(folder) if with_tokenizer else None
-        self._engine = Engine(model, options)
-        self.jobs = JobFactory(tokenizer, self._engine.limits)
+        self._engine = Engine(source.for_engine(options), options)
+        self.jobs = JobFactory(tokenizer, self._engine.limits, source.default_chat_template_kwargs)
+        self._steps = 0
+        self._async_thread = ThreadPoolExecutor(1, "minimoe")  # starts at its first use
         self._running: dict[int, tuple[Choice, Any]] = {}  # each with its progress bar, or None
         self._next_id = 0
         self._abandoned: list[int] = []
         self._lock = threading.Lock()
         self._turnstile = threading.RLock()
         self._closed = False
+
+    def offline_job(self, make: Callable[[SamplingParams], Job], params: SamplingParams) -> Job:
+        """`make(params)`, compiled. Unlike a server, this lets the context cut a `max_tokens` short."""
+        try:
+            job = make(params)
+        except ContextLengthError:
+            if not params.max_tokens:
+                raise
+            job = make(replace(params, max_tokens=None))
+        return self.compiled(job)
 
     def compiled(self, job: Job) -> Job:
         """The job with its grammar compiled, as `run` and `stream` need it. A bad one raises `ValueError`."""
@@ -67,8 +78,8 @@ class Session:
         backend = self.jobs.tokenizer_for("structured_outputs").backend
         return Vocabulary(backend.to_str(), backend.get_vocab_size(), self.jobs.limits)
 
-    def run(self, jobs: Sequence[Job], progress: bool) -> Generator[RequestOutput, None, None]:
-        """Each job's result, in order, as soon as it is complete."""
+    def run(self, jobs: Sequence[Job], progress: bool) -> Generator[Job, None, None]:
+        """Each job, in order, as soon as it is complete."""
         answers = sum(len(job.choices) for job in jobs)
         shown = _progress_bar(answers) if progress and answers else nullcontext()
         with shown as bar, self._started(jobs, bar):
@@ -76,24 +87,41 @@ class Session:
                 for choice in job.choices:
                     while choice.finish_reason is None:
                         self._step()
-                yield request_output(job, self.jobs.tokenizer)
+                yield job
 
     def stream(self, job: Job) -> Generator[CompletionOutput, None, None]:
-        """What each step adds to the job's choices."""
-        calls: list[list[Piece]] = [[] for _ in job.choices]
+        with closing(self._rounds(job)) as rounds:
+            for pieces in rounds:
+                yield from pieces
+
+    async def async_rounds(self, job: Job) -> AsyncGenerator[list[CompletionOutput], None]:
+        """`_rounds`, off the event loop. On one thread the streams take turns, and so share each step."""
+        rounds = self._rounds(job)
+        advance = partial(asyncio.get_running_loop().run_in_executor, self._async_thread, next, rounds, None)
+        try:
+            while (pieces := await advance()) is not None:
+                yield pieces
+        finally:
+            self._async_thread.submit(rounds.close)
+
+    def _rounds(self, job: Job) -> Generator[list[CompletionOutput], None, None]:
+        """What the job's choices have gained, if anything. A round steps unless another has meanwhile."""
+        takers = [Taker(choice, self.jobs.tokenizer) for choice in job.choices]
         with self._started([job], None):
-            choices = job.choices
-            while choices:
-                if not any(choice.token_ids or choice.finish_reason for choice in choices):
+            seen = self._steps
+            while takers:
+                if seen == self._steps:
                     self._step()
                 with self._exclusive():
-                    pieces = [
-                        take_output(choice, calls[choice.index], self.jobs.tokenizer)
-                        for choice in choices
-                        if choice.token_ids or choice.finish_reason
-                    ]
-                    choices = [choice for choice in choices if choice.finish_reason is None]
-                yield from pieces
+                    seen = self._steps
+                    pieces = [t.take() for t in takers if t.choice.token_ids or t.choice.finish_reason]
+                    takers = [t for t in takers if t.choice.finish_reason is None]
+                yield pieces
+
+    def reset_prefix_cache(self) -> None:
+        with self._exclusive():
+            self._check_open()
+            self._engine.reset_prefix_cache()
 
     def close(self) -> None:
         with self._exclusive():
@@ -129,6 +157,7 @@ class Session:
     def _step(self) -> None:
         with self._exclusive():
             self._check_open()
+            self._steps += 1
             running = self._running
             for output in self._engine.step() if running else ():
                 choice, bar = running[output.request_id]

@@ -16,9 +16,10 @@ from types import FrameType
 import uvicorn
 from starlette.applications import Starlette
 
-from minimoe.checkpoint.files import resolve
+from minimoe import __version__
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import check_integer, check_number
+from minimoe.jobs.source import ModelSource
 from minimoe.server import bounds
 from minimoe.server.apis.model import ServedModel
 from minimoe.server.app import create_app
@@ -26,25 +27,27 @@ from minimoe.server.connection import Connection
 from minimoe.server.dispatch import Dispatcher
 from minimoe.server.process.link import EngineProcess
 from minimoe.server.process.memory import keep_releasing_memory
-from minimoe.text.defaults import sampling_defaults
-from minimoe.text.tokenizer import Tokenizer
 
 log = logging.getLogger("minimoe")
 
 _FAREWELL_SECONDS = 1  # for failed requests' last words to be sent
+_THROUGHPUT_TICKS = 100  # of uvicorn's, which are a tenth of a second each
 
 
 def serve(
-    model: str,
+    source: ModelSource,
     options: EngineOptions,
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
-    served_model_name: str | None = None,
-    api_key: str | None = None,
+    served_model_name: Sequence[str] | None = None,
+    api_key: str | Sequence[str] | None = None,
+    public_metrics: bool = False,
     allowed_origins: Sequence[str] = (),
     shutdown_timeout: float = 30.0,
     engine_timeout: float | None = None,
+    disable_log_requests: bool = False,
+    disable_log_stats: bool = False,
 ) -> int:
     """Serve until a signal or the engine's failure, and return the exit status.
 
@@ -54,23 +57,26 @@ def serve(
     check_number("the shutdown timeout", shutdown_timeout, 0)
     if engine_timeout is not None:
         check_number("the engine timeout", engine_timeout, 0, above=True)
-    if api_key is not None and (not api_key or api_key != api_key.strip()):
+    keys = [api_key] if isinstance(api_key, str) else api_key or ()
+    if any(not key or key != key.strip() for key in keys):
         raise ValueError("the API key is empty, or has white space around it")
+    name, *aliases = served_model_name or [source.model]
+    log.info("minimoe %s", __version__)
     with _bind(host, port) as listener:  # first, so that a taken port costs no wait for the model
         address, port = listener.getsockname()[:2]
-        if not api_key and not ipaddress.ip_address(address).is_loopback:
+        if not keys and not ipaddress.ip_address(address).is_loopback:
             log.warning("Warning: with no API key, anyone who can reach %s can use this server", address)
         # Prompts are tokenised one at a time, which a hop to the library's own threads only delays.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        folder = resolve(model, weights=False)
-        with closing(EngineProcess(model, options, engine_timeout)) as engine:
-            from minimoe.models.loader import check_config  # imports torch, while the engine starts
-
-            check_config(folder)  # or transformers would trip over it, and blame the tokenizer
-            tokenizer, defaults = Tokenizer(folder), sampling_defaults(folder)
-            limits = engine.wait_until_ready(tokenizer)
-            served = ServedModel(served_model_name or model, tokenizer, limits, defaults)
-            server = Server(create_app(served, engine, api_key, allowed_origins), shutdown_timeout)
+        defaults = source.sampling_defaults()
+        with closing(EngineProcess(source.for_engine(options), options, engine_timeout)) as engine:
+            source.check(options)  # imports torch, while the engine starts
+            tokenizer = source.load_tokenizer()
+            served = ServedModel(name, tokenizer, engine.wait_until_ready(tokenizer), defaults)
+            served.aliases = aliases
+            served.template_defaults = source.default_chat_template_kwargs
+            app = create_app(served, engine, keys, allowed_origins, public_metrics, not disable_log_requests)
+            server = Server(app, shutdown_timeout, not disable_log_stats)
             _raise_file_limit()
             keep_releasing_memory()
             gc.freeze()  # or a full collection would pause every stream to walk the libraries
@@ -85,7 +91,7 @@ def serve(
 class Server(uvicorn.Server):
     """Gives open requests until a deadline when it is told to stop, and stops when the engine fails."""
 
-    def __init__(self, app: Starlette, shutdown_timeout: float) -> None:
+    def __init__(self, app: Starlette, shutdown_timeout: float, logs_throughput: bool = True) -> None:
         config = uvicorn.Config(
             app,
             loop="asyncio",  # uvloop accepts one connection a turn, and under load a turn is a whole step
@@ -102,6 +108,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._dispatcher: Dispatcher = app.state.dispatcher
         self._shutdown_timeout = shutdown_timeout
+        self._logs_throughput = logs_throughput
         self.greeting: str | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -114,6 +121,9 @@ class Server(uvicorn.Server):
             self._shutdown_timeout = 0
             await asyncio.sleep(_FAREWELL_SECONDS)  # /health names the cause meanwhile
             return True
+        due = self._logs_throughput and counter % _THROUGHPUT_TICKS == 0
+        if due and (line := self._dispatcher.metrics.throughput()):
+            log.info("%s", line)
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -24,7 +24,7 @@ def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypat
     (tmp_path / "config.json").write_text(json.dumps(read_config(model, 2)))
     built = set()
     monkeypatch.setattr(jit, "build", lambda kernels, arch: built.update(kernels))
-    compile_model(str(tmp_path), "sm_90a", fp8_activations=fp8)
+    compile_model(str(tmp_path), "sm_90a", EngineOptions(fp8_activations=fp8))
     assert any(kernel.source == "products/quantize.cu" for kernel in built) == fp8
 
     draw = random.Random(0)
@@ -47,6 +47,6 @@ def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypat
 def test_fp8_activations_are_refused_where_they_cannot_run(model, arch, cause, tmp_path):
     shutil.copy(CONFIGS / f"{model}.json", tmp_path / "config.json")
     with pytest.raises(ValueError, match=f"fp8_activations needs {cause}"):
-        compile_model(str(tmp_path), arch, fp8_activations=True)
+        compile_model(str(tmp_path), arch, EngineOptions(fp8_activations=True))
     with pytest.raises(ValueError, match="fp8_activations needs a Hopper GPU"):
         choose_device(EngineOptions(device="cpu", fp8_activations=True))

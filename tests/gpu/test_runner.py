@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.precompile import compile_model
 from minimoe.kernels.runtime import jit
@@ -121,7 +122,7 @@ def test_compiling_ahead_names_the_kernels_that_loading_launches(family, fp8, tm
     folder, card = write_checkpoint(tmp_path, family, gpu=True, fp8=fp8), torch.device("cuda", 0)
     built, launched, launch = set(), set(), jit.launch
     monkeypatch.setattr(jit, "build", lambda kernels, arch: built.update(kernels))
-    compile_model(str(folder), jit.target(card).arch)
+    compile_model(str(folder), jit.target(card).arch, EngineOptions())
     monkeypatch.setattr(jit, "launch", lambda k, *args, **more: (launched.add(k), launch(k, *args, **more)))
     load_model(folder, card)
     assert {"layout/copy.cu", "products/pack.cu"} <= {

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from benchmarks.synth_checkpoint import CONFIGS
 from minimoe import LLM, SamplingParams
 from minimoe.checkpoint.headers import read_headers
+from minimoe.engine.options import EngineOptions
 from minimoe.engine.precompile import compile_model
 from minimoe.engine.ranks.link import Link
 from minimoe.engine.ranks.place import Place
@@ -179,6 +180,6 @@ def test_compiling_ahead_covers_every_rank(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config))
     names = set()
     monkeypatch.setattr(jit, "build", lambda kernels, arch: names.update(kernel.name for kernel in kernels))
-    compile_model(str(tmp_path), "sm_90a", 4)
+    compile_model(str(tmp_path), "sm_90a", EngineOptions(tensor_parallel_size=4))
     assert {name for name in names if name.startswith("order_rows")} == {"order_rows<17>", "order_rows<16>"}
     assert "rope_and_store_latent<4>" in names

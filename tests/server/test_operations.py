@@ -3,6 +3,7 @@
 import logging
 import re
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from minimoe import __version__
@@ -85,3 +86,17 @@ def test_throughput_is_reported_only_after_work():
     assert re.search(r"0.0 prompt and [1-9].* 3 running, 0 waiting; cache 25% full", metrics.throughput())
     metrics.stats = metrics.stats._replace(running=0)
     assert metrics.throughput() is None
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_vllms_fields_reach_the_engine_and_the_reply(scripted, path):
+    server = scripted(text="one. two")
+    fields = {"allowed_token_ids": [5, 6], "bad_words": ["X"], "cache_salt": "s", "truncate_prompt_tokens": 1}
+    reply = server.post(path, stop=".", include_stop_str_in_output=True, **fields).json()
+    [choice] = reply["choices"]
+    assert (choice.get("text") or choice["message"]["content"], choice["stop_reason"]) == ("one.", ".")
+    submit = server.engine.submits[-1]
+    assert (submit.params.allowed_token_ids, submit.params.cache_salt) == ((5, 6), "s")
+    assert [server.tokenizer.decode(run) for run in submit.params.bad_words_token_ids] == ["X", " X"]
+    assert len(submit.prompts[0]) == reply["usage"]["prompt_tokens"] == 1
+    assert server.post(path).json()["choices"][0]["stop_reason"] is None

@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks.serving_tools import read_metrics, serving
 from minimoe.engine.options import EngineOptions
+from minimoe.jobs.source import ModelSource
 from minimoe.server.main import serve
 from tests.server.scripted import events, wait_for
 
@@ -75,12 +76,12 @@ def test_the_engine_does_not_outlive_the_server(small_model, sent, ready):
 
 def test_an_engine_that_cannot_start_says_why(small_model):
     with pytest.raises(OSError, match="4096"):
-        serve(str(small_model), EngineOptions(device="cpu", max_model_len=10**9), port=0)
+        serve(ModelSource(str(small_model)), EngineOptions(device="cpu", max_model_len=10**9), port=0)
 
 
 def test_a_taken_port_is_named_before_the_model_loads(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="cannot listen"):
-        serve(str(tmp_path), EngineOptions(), port=taken.getsockname()[1])
+        serve(ModelSource(str(tmp_path)), EngineOptions(), port=taken.getsockname()[1])
 
 
 @pytest.mark.parametrize(
@@ -89,5 +90,5 @@ def test_a_taken_port_is_named_before_the_model_loads(tmp_path):
 )
 def test_binding_beyond_loopback_without_a_key_warns(tmp_path, caplog, host, api_key, warns):
     with pytest.raises(ValueError, match=r"config\.json"):  # an empty folder, so it never listens
-        serve(str(tmp_path), EngineOptions(), host=host, port=0, api_key=api_key)
+        serve(ModelSource(str(tmp_path)), EngineOptions(), host=host, port=0, api_key=api_key)
     assert ("no API key" in caplog.text) == warns
