@@ -11,13 +11,27 @@ TORCH ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format
+# Between them, these use every dependency.
+FLOOR_TESTS := tests/text/test_grammar.py tests/server/test_chat.py tests/server/test_operations.py \
+	tests/models/test_hub.py tests/compat/test_programs.py \
+	tests/kernels/test_cache.py::test_a_built_kernel_is_a_plain_cubin_that_is_found_again
+
+.PHONY: run test test-floors lint format
 
 run: $(VENV)/.installed
 	@$(BIN)/python generate.py "$(PROMPT)" $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# The lowest versions that pyproject.toml allows, laid over the environment, with CUDA 12's compiler in place of 13's.
+# Torch stays as it is, since its floor is a download of gigabytes.
+test-floors: $(VENV)/.installed-dev
+	rm -rf build/floors && mkdir -p build
+	printf '%s\n' torch nvidia-cuda-nvrtc nvidia-cuda-runtime > build/floors.excluded
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target build/floors --resolution lowest-direct \
+		--excludes build/floors.excluded -r pyproject.toml nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-runtime-cu12==12.8.90
+	PYTHONPATH=$(CURDIR)/build/floors PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q $(FLOOR_TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -60,6 +60,7 @@ def launch(model, monkeypatch, tmp_path, caplog):
     for name in "MINIMOE_API_KEY", "VLLM_API_KEY":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(gc, "freeze", lambda: None)
+    monkeypatch.setattr(server_main, "keep_releasing_memory", lambda: None)
     monkeypatch.setattr(server_main, "EngineProcess", LocalEngine)
     bind = server_main._bind
     seen = SimpleNamespace()
