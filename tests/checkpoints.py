@@ -261,7 +261,7 @@ def load_reference(folder, dtype=torch.float32, device="cpu"):
     tensors = {
         name.replace(".language_model", ""): t for name, t in _dequantized(folder, dtype, device).items()
     }
-    if values["model_type"].endswith("_text"):
+    if values["model_type"].endswith(("_text", "granitemoe")):
         _fuse_experts(tensors)
     config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
     model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(

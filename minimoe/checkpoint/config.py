@@ -1,7 +1,6 @@
 """Typed access to config.json. Each error names the file and the key."""
 
 import json
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +8,8 @@ from typing import Any, TypeVar
 from minimoe.checkpoint.files import CheckpointError
 
 _T = TypeVar("_T")
+MOST_TOKENS = 2**31 - 1  # ids and positions are int32
+_WIDEST = 1 << 17  # past any model's widths and counts: a wrong one is refused before it takes memory
 _OUTRANKED = {
     "rope_parameters": "rope_scaling",
     "type": "rope_type",
@@ -65,22 +66,19 @@ class Config:
         value = f"is {json.dumps(self._values[key])}" if key in self else "is missing"
         return CheckpointError(f"{self._path}: {self._prefix}{key} {value}; {problem}")
 
-    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        return self._get(
-            key,
-            default,
-            lambda x: type(x) is int and x >= least,
-            f"it must be a whole number from {least} up",
-        )
+    def size(self, key: str, default: int | None = None, *, least: int = 1, most: int = _WIDEST) -> int:
+        demand = f"it must be a whole number from {least} to {most:,}"
+        return self._get(key, default, lambda x: type(x) is int and least <= x <= most, demand)
 
-    def optional_size(self, key: str) -> int | None:
-        return self.size(key) if key in self else None
+    def tokens(self, key: str, default: int | None = None) -> int:
+        """A count of tokens, which may be far larger than a size."""
+        return self.size(key, default, most=MOST_TOKENS)
 
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
         def valid(x: Any) -> bool:
-            return type(x) in (int, float) and (0 < x < math.inf or (zero and x == 0))
+            return type(x) in (int, float) and (1e-38 < x < 1e38 or (zero and x == 0))
 
-        return float(self._get(key, default, valid, "it must be a positive number"))
+        return float(self._get(key, default, valid, "it must be a positive number that float32 holds"))
 
     def text(self, key: str) -> str:
         return self._get(key, None, lambda x: type(x) is str, "it must be a string")

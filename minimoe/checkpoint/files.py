@@ -55,7 +55,7 @@ def read_json(path: str | Path) -> dict[str, Any]:
         value = json.loads(content)
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is not Unicode text at byte {error.start}: save it as UTF-8") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object")

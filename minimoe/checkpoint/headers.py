@@ -44,7 +44,7 @@ def _read_header(path: Path) -> dict[str, Stored]:
 
     try:
         tensors = {name: locate(entry) for name, entry in json.loads(text).items() if name != "__metadata__"}
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise CheckpointError(f"{path} has a damaged header: download it again") from None
     needed = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
     if size < needed:

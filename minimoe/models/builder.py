@@ -237,7 +237,7 @@ class Builder:
         norm = self.norm(f"{self.trunk}.norm")
         if logits_scale != 1 and not norm.weight.is_meta:  # folded in here, it costs no pass over the logits
             norm = Norm(norm.weight.float() * logits_scale, norm.eps)
-        vocab = self.config.size("vocab_size")
+        vocab = self.config.tokens("vocab_size")
         embedding, head = self._token_matrices(vocab)
 
         self.checkpoint.skip(r".*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")

@@ -27,7 +27,7 @@ def _attention(builder: Builder, name: str) -> MLA:
     unrotated = config.size("qk_nope_head_dim")
     rotary = config.size("qk_rope_head_dim")
     value = config.size("v_head_dim")
-    q_rank = config.optional_size("q_lora_rank")
+    q_rank = config.size("q_lora_rank", 0, least=0)
     if rotary % 2:
         raise config.error("qk_rope_head_dim", "RoPE needs an even size")
     rope = builder.rope(rotary)

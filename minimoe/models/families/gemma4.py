@@ -95,7 +95,7 @@ def _attention(builder: Builder, name: str, index: int, layer_type: str) -> GQA:
     keys_are_values = full and config.flag("attention_k_eq_v")
     attention = builder.attention(
         name,
-        window=None if full else config.size("sliding_window", 512),
+        window=None if full else config.tokens("sliding_window", 512),
         scale=1.0,
         qk_norm="head",
         keys_are_values=keys_are_values,

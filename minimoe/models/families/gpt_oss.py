@@ -29,7 +29,7 @@ def build(builder: Builder) -> Decoder:
     types = builder.layer_types("sliding_attention", 2)
 
     def layer(index: int, name: str) -> Layer:
-        window = config.size("sliding_window", 128) if types[index] == "sliding_attention" else None
+        window = config.tokens("sliding_window", 128) if types[index] == "sliding_attention" else None
         attention = builder.attention(f"{name}.self_attn", window=window, sinks=True)
         router = builder.router(f"{name}.mlp.router", count, gating, bias=True)
         own = (Span(count, router.held.start, router.held.stop),)

@@ -21,7 +21,7 @@ def build(builder: Builder) -> Decoder:
             pick(f"{moe}.input_linear.weight", f"{moe}.experts.gate_up_proj"),
             pick(f"{moe}.output_linear.weight", f"{moe}.experts.down_proj"),
         )
-        experts = builder.experts(moe, router, config.size("intermediate_size"), fused=stacks)
+        experts = builder.experts(f"{moe}.experts", router, config.size("intermediate_size"), fused=stacks)
         return builder.layer(name, attention, experts, scale=config.number("residual_multiplier", 1))
 
     return builder.decoder(

@@ -12,9 +12,10 @@ def build(builder: Builder) -> Decoder:
     gating = Gating(config.size("num_experts_per_tok"))
     count = config.size("num_local_experts")
     inner = config.size("intermediate_size")
+    window = config.tokens("sliding_window") if "sliding_window" in config else None
 
     def layer(index: int, name: str) -> Layer:
-        attention = builder.attention(f"{name}.self_attn", window=config.optional_size("sliding_window"))
+        attention = builder.attention(f"{name}.self_attn", window=window)
         renamed = builder.checkpoint.has(f"{name}.mlp.gate.weight")  # by transformers 5
         moe = f"{name}.mlp" if renamed else f"{name}.block_sparse_moe"
         router = builder.router(f"{moe}.gate", count, gating)

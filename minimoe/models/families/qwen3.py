@@ -17,7 +17,8 @@ def build(builder: Builder) -> Decoder:
     config.setdefaults(rms_norm_eps=1e-6)
     gating = Gating(config.size("num_experts_per_tok"), renormalize=config.flag("norm_topk_prob"))
     count = config.size(config.pick("num_experts", "num_local_experts"))
-    window = config.optional_size("sliding_window") if config.flag("use_sliding_window") else None
+    windowed = config.flag("use_sliding_window") and "sliding_window" in config
+    window = config.tokens("sliding_window") if windowed else None
 
     def layer(index: int, name: str) -> Layer:
         attention = builder.attention(f"{name}.self_attn", qk_norm="head", window=window)

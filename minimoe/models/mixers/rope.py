@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minimoe.checkpoint.config import Config
+from minimoe.checkpoint.config import MOST_TOKENS, Config
 
 
 class Rope(NamedTuple):
@@ -41,7 +41,7 @@ def read_rope(config: Config, size: int, device: torch.device, partial: bool, la
     kind = rope.choice(rope.pick("rope_type", "type"), kinds, None if "factor" in rope else "default")
     rotary_dim = size if kind == "proportional" else 2 * pairs  # there, the slowest pairs stand still
     periods = theta ** (torch.arange(0, 2 * pairs, 2, dtype=torch.float32) / rotary_dim)  # over 2 pi
-    positions = config.size("max_position_embeddings")
+    positions = config.tokens("max_position_embeddings")
     if kind == "yarn":
         if theta == 1:
             raise holder("rope_theta").error("rope_theta", "YaRN needs another")
@@ -54,6 +54,8 @@ def _yarn(rope: Config, periods: Tensor, theta: float, positions: int, device: t
     size = 2 * len(periods)
     trained = rope.number("original_max_position_embeddings", positions)
     factor = rope.number("factor", positions / trained)
+    if trained * factor > MOST_TOKENS:
+        raise rope.error("factor", f"it stretches {trained:,.0f} positions past {MOST_TOKENS:,}")
 
     def pair_that_turns(times: float) -> float:
         return size * math.log(trained / (times * 2 * math.pi)) / (2 * math.log(theta))
