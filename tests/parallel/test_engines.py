@@ -33,7 +33,12 @@ def requests():
         {"repetition_penalty": 1.5, "logit_bias": {514: 4}, "logprobs": 0},  # only rank 0 hears of these
     ]
     prompts = [shared[:cut] + draw.choices(range(500), k=n) for cut in (0, 32) for n in (1, 50, 9, 30)]
-    return [(p, SamplingParams(max_tokens=20 - i, seed=i, **kinds[i % 4])) for i, p in enumerate(prompts)]
+    growing = [
+        ([i], SamplingParams(max_tokens=40, seed=i, ignore_eos=True)) for i in range(3)
+    ]  # outgrow the cache
+    return growing + [
+        (p, SamplingParams(max_tokens=12 - i, seed=i, **kinds[i % 4])) for i, p in enumerate(prompts)
+    ]
 
 
 # One for each kind of cache. A process is slow to start, so test_shares.py runs all families on threads.
