@@ -9,6 +9,7 @@ import pytest
 
 from minimoe import LLM, SamplingParams, __version__
 from minimoe.cli import main
+from minimoe.cli.arguments import parse
 from minimoe.engine.engine import Engine
 from minimoe.engine.options import EngineOptions
 from minimoe.jobs.source import ModelSource
@@ -124,11 +125,12 @@ def test_a_files_other_spellings_are_honoured(run, folder, monkeypatch, tmp_path
 
 
 def test_a_tables_settings_are_numbers_and_its_other_cells_stay_text(run, tmp_path):
-    table = "id;Prompt;Max tokens;temperature\n007;42;2;0\n008;dog;;\n009;dog;1;0,5\n"
-    first, second, third = rows_of(run, tmp_path / "in.csv", table, "--max-tokens", "3")
+    table = "id;Prompt;Max tokens;temperature\n007;42;2;0\n008;dog;;\n009;dog;1;0,5\n010;dog;1.000;\n"
+    first, second, third, fourth = rows_of(run, tmp_path / "in.csv", table, "--max-tokens", "3")
     assert first["input"] == {"id": "007", "prompt": "42", "max_tokens": "2", "temperature": "0"}
     assert (first["completion_tokens"], second["completion_tokens"]) == (2, 3)
     assert "temperature" in third["error"] and "0,5" in third["error"]
+    assert "max_tokens is 1.000" in fourth["error"]
 
 
 def test_openais_batch_lines_get_the_servers_replies(run, llm, tmp_path):
@@ -197,6 +199,11 @@ def test_an_error_is_one_line(run, arguments, cause):
 def test_flags_that_do_not_go_together_are_refused(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(["generate", *arguments])
+
+
+@pytest.mark.parametrize("prompt", ["--no_such.flag=1 is what?", "-tp 2 is what?"])
+def test_a_prompt_that_looks_like_a_flag_stays_text(prompt):
+    assert parse(["generate", prompt, "--max_tokens=1"]).prompt == prompt
 
 
 def test_ctrl_c_ends_an_answer_quietly(run, monkeypatch):

@@ -28,12 +28,14 @@ SAMPLING = {
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser, commands = _parsers()
-    words = list(respell(sys.argv[1:] if argv is None else argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0] in commands:
+        words = list(respell(words, commands[words[0]]))
     args = parser.parse_args(words)
     command = commands[args.command]
     if args.command == "serve":
         if args.config is not None:  # the command line wins
-            saved = command.parse_args(list(respell(config_flags(args.config, command))))
+            saved = command.parse_args(list(respell(config_flags(args.config, command), command)))
             args = command.parse_args(words[1:], argparse.Namespace(command="serve", **vars(saved)))
         _take_model_from_list(args)
     if getattr(args, "named_model", None) is not None:

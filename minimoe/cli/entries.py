@@ -1,5 +1,6 @@
 """From the flags and one prompt's fields to a job."""
 
+import re
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import fields
@@ -72,6 +73,8 @@ def _from_cell(name: str, text: str) -> Any:
     if name == "ignore_eos":
         return {"true": True, "false": False}.get(text.lower(), text)
     if name in SAMPLING:
+        if SAMPLING[name][0] is int and re.fullmatch(r"\d+\.\d{3}", text):
+            raise ValueError(f"{name} is {text}, whose point may part thousands: write it without one")
         for kind in int, float:
             with suppress(ValueError):
                 return kind(text)

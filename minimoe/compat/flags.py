@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,22 +25,24 @@ _SWITCHES = ("enable_", "disable_", "trust_", "async_", "skip_", "language_", "a
 _LISTS = ("cudagraph_capture_sizes", "cuda_graph_sizes", "lora_modules", "logits_processors")
 
 
-def respell(arguments: Iterable[str]) -> Iterator[str]:
-    """Each flag in its long form with dashes. `--a.b 1` becomes `--a={"b": 1}`."""
+def respell(arguments: Iterable[str], parser: argparse.ArgumentParser) -> Iterator[str]:
+    """Each of the parser's flags in its long form with dashes. `--a.b 1` becomes `--a={"b": 1}`."""
     rest = iter(arguments)
     for argument in rest:
+        name, equals, value = argument.partition("=")
+        flag, *keys = name.split(".")
+        flag = _SHORT.get(flag, flag.replace("_", "-"))
         if argument == "--":
             yield from (argument, *rest)
-        elif found := re.fullmatch(r"(--?[A-Za-z][\w-]*)((?:\.[\w-]+)*)(=.*)?", argument, re.DOTALL):
-            flag, path, value = found.groups("")
-            if path:
-                nested = json_or_text(value[1:] if value else next(rest, ""))
-                for key in reversed(path[1:].split(".")):
-                    nested = {key: nested}
-                value = f"={json.dumps(nested)}"
-            yield _SHORT.get(flag, flag.replace("_", "-")) + value
-        else:
+        elif " " in name or flag.partition("=")[0] not in parser._option_string_actions:
             yield argument
+        elif keys:
+            nested = json_or_text(value if equals else next(rest, ""))
+            for key in reversed(keys):
+                nested = {key: nested}
+            yield f"{flag}={json.dumps(nested)}"
+        else:
+            yield flag + equals + value
 
 
 def json_or_text(text: str) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from minimoe.checkpoint.files import read_json
-from minimoe.compat.table import NOT_NEEDED, REFUSED, by_name
+from minimoe.compat.table import IDLE_OFFLINE, NOT_NEEDED, REFUSED, by_name
 from minimoe.engine.options import EngineOptions
 from minimoe.jobs.source import ModelSource
 
@@ -37,7 +37,7 @@ def translate(options: Mapping[str, Any]) -> tuple[ModelSource, EngineOptions]:
     if quantization:
         _require_quantized(source, quantization)
     if source.revision and os.path.isdir(source.model):
-        needless.append("revision, since the model is a folder")
+        needless.append("revision (the model is a folder)")
     if needless:
         _log.info("Accepted, but not needed by minimoe: %s", ", ".join(needless))
     return source, engine_options
@@ -53,7 +53,7 @@ def screen(options: Mapping[str, Any]) -> list[str]:
             ):
                 shown = "" if name == "hf_token" else f"={value!r:.80}"
                 raise ValueError(f"{name}{shown} is not supported. {row.note}.")
-        elif name not in by_name(NOT_NEEDED):
+        elif name not in by_name(NOT_NEEDED) and name not in IDLE_OFFLINE:
             raise TypeError(f"there is no option {name!r}: docs/vllm.md lists those of vLLM that are known")
     return list(options)
 

@@ -9,9 +9,11 @@ class Row(NamedTuple):
     harmless: Any = ()  # of a refused option: the values, or an object's keys, that ask for nothing
 
 
+IDLE_OFFLINE = ("served_model_name", "disable_log_stats", "disable_log_requests")
 HONOURED = (
     Row("tensor_parallel_size max_num_seqs max_num_batched_tokens", "As in vLLM"),
-    Row("enable_prefix_caching skip_tokenizer_init", "As in vLLM"),
+    Row("enable_prefix_caching", "As in vLLM"),
+    Row("skip_tokenizer_init", "In Python only"),
     Row("gpu_memory_utilization", "On the CPU it only gives a note"),
     Row("max_model_len", "A number, `32k` (32,000), `32K` (32,768), or `auto` or -1 for what fits"),
     Row("dtype", "Every spelling. `float16` runs as `bfloat16`, with a warning; `float32` needs the CPU"),
@@ -24,8 +26,10 @@ HONOURED = (
     Row("hf_overrides rope_scaling rope_theta", "Laid over `config.json`, as for YaRN"),
     Row("generation_config override_generation_config", "Where the sampling defaults come from"),
     Row("quantization", "The checkpoint's own format is used. For one that is not quantised, it is refused"),
-    Row("host port served_model_name api_key allowed_origins config", "For `serve`"),
-    Row("shutdown_timeout disable_log_stats disable_log_requests disable_uvicorn_access_log", "For `serve`"),
+    Row(
+        "host port api_key allowed_origins config shutdown_timeout disable_uvicorn_access_log", "For `serve`"
+    ),
+    Row(" ".join(IDLE_OFFLINE), "For `serve`. `LLM` takes them as not needed"),
 )
 
 NOT_NEEDED = (

@@ -214,7 +214,7 @@ def test_half_precision(model, caplog):
 
 def test_streaming_with_asyncio(model, llm):
     engine = AsyncLLMEngine.from_engine_args(
-        AsyncEngineArgs(model=model, dtype="float32", enforce_eager=True)
+        AsyncEngineArgs(model=model, dtype="float32", disable_log_stats=True)
     )
 
     async def ask(kind):
