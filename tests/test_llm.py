@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -273,6 +274,27 @@ def test_threads_get_what_they_get_alone(llm):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(1, 9))) == [work(length) for length in range(1, 9)]
+
+
+def test_a_stream_gets_its_tokens_while_another_thread_is_within_a_step(llm, monkeypatch):
+    stream, runner = llm.stream("dog", GREEDY), llm._session._engine._loop.runner
+    next(stream)
+    forward, steps, within, go_on = runner.forward, [], threading.Event(), threading.Event()
+
+    def slow(step):
+        steps.append(step)
+        if len(steps) == 2:
+            within.set()
+            assert go_on.wait(30)
+        forward(step)
+
+    monkeypatch.setattr(runner, "forward", slow)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(answer, llm, "fox", GREEDY)
+        assert within.wait(30) and len(next(stream).token_ids) == 1
+        go_on.set()
+        call.result()
+    stream.close()
 
 
 def test_async_streams_share_steps_and_a_cancelled_one_is_aborted(llm, monkeypatch):

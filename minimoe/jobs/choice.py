@@ -1,12 +1,12 @@
 """One sequence of a job: its tokens, turned into the pieces of a reply."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, groupby
 from operator import itemgetter
 from typing import Any, Literal
 
-from minimoe.engine.outputs import FinishReason, Output, Scores
+from minimoe.engine.outputs import FinishReason, Output, Scores, TokenLogprobs
 from minimoe.engine.params import SamplingParams
 from minimoe.text.replies import Piece, ReplyReader
 
@@ -36,6 +36,7 @@ class Choice:
     pieces: list[Piece] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: Scores = field(default_factory=Scores)
+    on_logprobs: Callable[[Iterable[TokenLogprobs]], None] | None = None  # takes them in place of `logprobs`
     scores_answer_only: bool = False  # leaves out the logprobs of the reasoning, calls, tags and the end
     _in_answer: list[bool] = field(default_factory=list)  # for each token of the output that is being read
     _cleared_tokens: int = 0
@@ -76,7 +77,8 @@ class Choice:
         self.token_ids += ids
         if output.logprobs:
             entries = output.logprobs[: len(ids)]
-            self.logprobs.extend(compress(entries, self._in_answer) if self.scores_answer_only else entries)
+            take = self.on_logprobs or self.logprobs.extend
+            take(compress(entries, self._in_answer) if self.scores_answer_only else entries)
             self._in_answer.clear()
 
     def _start(self, output: Output) -> None:

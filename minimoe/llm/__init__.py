@@ -18,7 +18,7 @@ from minimoe.jobs.chat import Chat
 from minimoe.jobs.factory import JobFactory
 from minimoe.jobs.job import Job
 from minimoe.jobs.source import read_template
-from minimoe.llm.results import CompletionOutput, RequestOutput, request_output
+from minimoe.llm.results import CompletionOutput, RequestOutput, Taker, request_output
 from minimoe.llm.session import Session, show_notes
 from minimoe.text.messages import Message
 
@@ -181,8 +181,12 @@ class LLM:
                     error.args = (f"prompt {index}: {error}",)
                 raise
         tokenizer = self._session.jobs.tokenizer
+        takers = [[Taker(choice, tokenizer) for choice in job.choices] for job in jobs]
         with closing(self._session.run(jobs, progress)) as done:
-            return [request_output(str(next(self._result_ids)), job, tokenizer) for job in done]
+            return [
+                request_output(str(next(self._result_ids)), job, tokenizer, [taker.take() for taker in own])
+                for job, own in zip(done, takers, strict=True)
+            ]
 
     def _stream_job(self, prompt: Any, sampling: Any, tools: Any, variables: Any) -> Job:
         params = self._checked(sampling)

@@ -1,5 +1,6 @@
 """What `LLM` returns."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,14 +53,11 @@ class RequestOutput:
 
 
 def request_output(
-    request_id: str, job: Job, tokenizer: Tokenizer | None, outputs: list[CompletionOutput] | None = None
+    request_id: str, job: Job, tokenizer: Tokenizer | None, outputs: list[CompletionOutput]
 ) -> RequestOutput:
-    """With all that the choices have gathered, unless `outputs` are given."""
     [prompt] = job.prompts
     speller = tokenizer if job.params.detokenize else None
     scores = [_by_token(entry, speller) if entry else None for entry in prompt.logprobs or ()]
-    if outputs is None:
-        outputs = [Taker(choice, tokenizer).take() for choice in job.choices]
     return RequestOutput(
         request_id=request_id,
         prompt=prompt.text,
@@ -70,14 +68,29 @@ def request_output(
     )
 
 
+@dataclass(slots=True)
+class _Logprobs:
+    """Builds a choice's logprobs as they arrive, while the GPU runs the next step."""
+
+    speller: Tokenizer | None
+    new: list[dict[int, Logprob]] = field(default_factory=list)
+    total: float = 0.0
+
+    def extend(self, entries: Iterable[TokenLogprobs]) -> None:
+        for entry in entries:
+            self.new.append(_by_token(entry, self.speller))
+            self.total += entry.logprob
+
+
 class Taker:
     """Takes from a choice what it has gathered, once or as often as it has news."""
 
     def __init__(self, choice: Choice, tokenizer: Tokenizer | None) -> None:
         self.choice = choice
-        self._speller = tokenizer if choice.params.detokenize else None
         self._calls: list[Piece] = []  # held back until the choice ends
-        self._logprob = 0.0
+        self._logprobs = _Logprobs(tokenizer if choice.params.detokenize else None)
+        self._logprobs.extend(choice.logprobs)
+        choice.on_logprobs = self._logprobs.extend
 
     def take(self) -> CompletionOutput:
         choice = self.choice
@@ -100,9 +113,9 @@ class Taker:
             error=choice.error,
         )
         if choice.params.logprobs is not None:
-            self._logprob += sum(entry.logprob for entry in choice.logprobs)
-            output.logprobs = [_by_token(entry, self._speller) for entry in choice.logprobs]
-            output.cumulative_logprob = self._logprob
+            output.logprobs = self._logprobs.new
+            output.cumulative_logprob = self._logprobs.total
+            self._logprobs.new = []
         choice.clear()
         return output
 
@@ -115,10 +128,11 @@ def _tool_calls(choice: Choice, pieces: list[Piece]) -> list[dict[str, Any]]:
 
 
 def _by_token(entry: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
-    def spell(token: int) -> str | None:
-        return tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None
-
-    found = {entry.token_id: Logprob(entry.logprob, entry.rank, spell(entry.token_id))}
-    for rank, (token, logprob) in enumerate(zip(entry.top_ids, entry.top_logprobs, strict=True), 1):
-        found.setdefault(token, Logprob(logprob, rank, spell(token)))
+    found = {entry.token_id: Logprob(entry.logprob, entry.rank, None)}
+    for rank, token in enumerate(entry.top_ids):
+        if token != entry.token_id:
+            found[token] = Logprob(entry.top_logprobs[rank], rank + 1, None)
+    if tokenizer:
+        for token, logprob in found.items():
+            logprob.decoded_token = tokenizer.token_bytes(token).decode(errors="replace")
     return found

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from minimoe.engine.limits import ContextLengthError
 from minimoe.engine.options import EngineOptions
+from minimoe.engine.outputs import Output
 from minimoe.engine.params import SamplingParams
 from minimoe.jobs.choice import Choice
 from minimoe.jobs.factory import JobFactory
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from minimoe.text.grammar import Vocabulary
 
 _log = logging.getLogger("minimoe")
+_NEVER = 2**31 - 1
 
 
 def show_notes() -> None:
@@ -51,7 +53,9 @@ class Session:
         self._running: dict[int, tuple[Choice, Any]] = {}  # each with its progress bar, or None
         self._next_id = 0
         self._abandoned: list[int] = []
-        self._lock = threading.Lock()
+        self._stepping = False
+        self._news = threading.Condition()  # guards the choices, so that a reader never waits for a step
+        self._lock = threading.Lock()  # guards the engine
         self._turnstile = threading.RLock()
         self._closed = False
 
@@ -82,11 +86,11 @@ class Session:
         """Each job, in order, as soon as it is complete."""
         answers = sum(len(job.choices) for job in jobs)
         shown = _progress_bar(answers) if progress and answers else nullcontext()
-        with shown as bar, self._started(jobs, bar):
+        reports = any(job.params.logprobs is not None for job in jobs)
+        with shown as bar, _no_full_collections() if reports else nullcontext(), self._started(jobs, bar):
             for job in jobs:
                 for choice in job.choices:
-                    while choice.finish_reason is None:
-                        self._step()
+                    self._step_until(partial(getattr, choice, "finish_reason"))
                 yield job
 
     def stream(self, job: Job) -> Generator[CompletionOutput, None, None]:
@@ -110,21 +114,20 @@ class Session:
         with self._started([job], None):
             seen = self._steps
             while takers:
-                if seen == self._steps:
-                    self._step()
-                with self._exclusive():
+                self._step_until(partial(self._has_stepped, seen))
+                with self._news:
                     seen = self._steps
                     pieces = [t.take() for t in takers if t.choice.token_ids or t.choice.finish_reason]
                     takers = [t for t in takers if t.choice.finish_reason is None]
                 yield pieces
 
     def reset_prefix_cache(self) -> None:
-        with self._exclusive():
+        with _undisturbed(), self._exclusive():
             self._check_open()
             self._engine.reset_prefix_cache()
 
     def close(self) -> None:
-        with self._exclusive():
+        with _undisturbed(), self._exclusive():
             if not self._closed:
                 self._closed = True
                 self._running.clear()
@@ -135,7 +138,7 @@ class Session:
         """Queue the jobs. However the caller leaves, abort what is unfinished."""
         queued: dict[int, Choice] = {}
         try:
-            with self._exclusive():
+            with _undisturbed(), self._exclusive():
                 self._check_open()
                 client = self._next_id
                 for job in jobs:
@@ -150,43 +153,74 @@ class Session:
             # The garbage collector may close a stream in the middle of a step, so this cannot wait for
             # the lock. Its holder does the aborts.
             self._abandoned += [i for i, choice in queued.items() if not choice.finish_reason]
-            if self._abandoned and not self._lock.locked():
-                with self._exclusive():
-                    pass
+            if self._abandoned:
+                with _undisturbed():
+                    if self._lock.acquire(blocking=False):
+                        self._unlock()
+
+    def _has_stepped(self, seen: int) -> bool:
+        return self._steps != seen
+
+    def _step_until(self, ready: Callable[[], object]) -> None:
+        """One thread at a time steps the engine, and the others wait for what that brings them."""
+        while True:
+            with self._news:
+                self._news.wait_for(lambda: ready() or not self._stepping)
+                if ready():
+                    return
+            with _undisturbed():
+                self._step()
 
     def _step(self) -> None:
-        with self._exclusive():
-            self._check_open()
-            self._steps += 1
-            running = self._running
-            for output in self._engine.step() if running else ():
-                choice, bar = running[output.request_id]
-                if choice.ids_only and output.finish_reason is None:
-                    choice.token_ids += output.token_ids
-                    continue
-                choice.add(output)
-                if choice.finish_reason:
-                    del running[output.request_id]
-                    if output.finish_reason is None:  # a stop string, or a call too many
-                        self._engine.abort(output.request_id)
-                    if output.error:
-                        _log.warning("A request failed: %s", output.error)
-                    if bar is not None:
-                        bar.update()
+        with self._news:
+            if self._stepping:  # another thread was quicker
+                return
+            self._stepping = True
+        try:
+            with self._exclusive():
+                self._check_open()
+                outputs = self._engine.step() if self._running else []
+                with self._news:
+                    self._deliver(outputs)
+        finally:
+            with self._news:
+                self._stepping = False
+                self._steps += 1
+                self._news.notify_all()
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            choice, bar = self._running[output.request_id]
+            if choice.ids_only and output.finish_reason is None:
+                choice.token_ids += output.token_ids
+                continue
+            choice.add(output)
+            if choice.finish_reason:
+                del self._running[output.request_id]
+                if output.finish_reason is None:  # a stop string, or a call too many
+                    self._engine.abort(output.request_id)
+                if output.error:
+                    _log.warning("A request failed: %s", output.error)
+                if bar is not None:
+                    bar.update()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        """The engine, for this thread alone and undisturbed."""
-        with _undisturbed():
-            with self._turnstile:  # or a thread that steps in a loop would starve the others
-                self._lock.acquire()
-            try:
-                yield
-                while self._abandoned:
-                    if self._running.pop(request_id := self._abandoned.pop(), None):
-                        self._engine.abort(request_id)
-            finally:
-                self._lock.release()
+        """The engine, for this thread alone."""
+        with self._turnstile:  # or a thread that steps in a loop would starve the others
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._unlock()
+
+    def _unlock(self) -> None:
+        try:
+            while self._abandoned:
+                if self._running.pop(request_id := self._abandoned.pop(), None):
+                    self._engine.abort(request_id)
+        finally:
+            self._lock.release()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -223,6 +257,18 @@ def _undisturbed() -> Iterator[None]:
             signal.signal(signal.SIGINT, handler)
             if interrupts:
                 handler(*interrupts.pop())
+
+
+@contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """Logprobs are many small objects that stay. They would set off sweeps of the heap that idle the GPU."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)
+    try:
+        yield
+    finally:
+        if thresholds[2] != _NEVER:  # or another call is to restore them
+            gc.set_threshold(*thresholds)
 
 
 def _progress_bar(answers: int) -> Any:
