@@ -40,7 +40,16 @@ class Router:
     norm: Tensor | None = None  # the weight of a norm of its own, in place of the experts'
     _arrivals: Tensor = field(init=False, repr=False)  # block counters, zero between launches
 
+    # A shared gate makes the rows odd, for which cuBLAS is seven times slower: `weight` then lies in this.
+    _padded: Tensor = field(init=False, repr=False)
+
     def __post_init__(self) -> None:
+        rows = len(self.weight)
+        padded = self.weight
+        if self.gating.gated_shared:
+            padded = torch.nn.functional.pad(padded, (0, 0, 0, -rows % 8))
+            object.__setattr__(self, "weight", padded[:rows])
+        object.__setattr__(self, "_padded", padded)
         object.__setattr__(self, "_arrivals", torch.zeros(257, dtype=torch.int32, device=self.weight.device))
 
     @property
@@ -125,6 +134,8 @@ class AttentionPlan:
     prefill_work: Tensor | None = None
     merge_work: Tensor | None = None
     head_dim: int | None = None
+    prefix_work: Tensor | None = None
+    prefix_parts: int = 0  # the most partial results that it leaves
 
 
 @dataclass(frozen=True)

@@ -45,3 +45,4 @@ class Batch:
     locations: Sequence[Tensor]  # for each page table, [tokens]: page * PAGE_SIZE + offset, or -1
     layer_tables: Sequence[int]  # each layer's page table; -1 for a layer that keeps a state
     states: StateRows | None = None  # if any layer keeps a state
+    wanted: Tensor | None = None  # [tokens]: negative where nobody reads the token's final hidden state

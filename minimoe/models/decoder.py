@@ -56,7 +56,8 @@ class Decoder:
         x = kernels.gather_rows(self.embedding, batch.tokens).to(self.dtype)  # [tokens, hidden]
         x, residual = kernels.add_rms_norm(x, None, *first, scale=self.embedding_scale)
         for layer, cache, table, norm in zip(self.layers, caches, batch.layer_tables, norms, strict=True):
-            ending = layer(x, residual, cache, plans[table], batch.live)
+            wanted = batch.wanted if layer is self.layers[-1] else None  # its experts feed no cache
+            ending = layer(x, residual, cache, plans[table], batch.live, wanted)
             x, residual = ending(*norm)
         return x
 

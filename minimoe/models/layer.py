@@ -40,7 +40,9 @@ class Layer:
     scale: float  # multiplies whatever is added to the residual
     communicator: Communicator | None  # the ranks, if this is one rank's share
 
-    def __call__(self, x: Tensor, residual: Tensor, cache: Tensor, plan: Any, live: Tensor) -> Ending:
+    def __call__(
+        self, x: Tensor, residual: Tensor, cache: Tensor, plan: Any, live: Tensor, wanted: Tensor | None
+    ) -> Ending:
         """`x` is `residual` after `self.norm`. Both are [tokens, hidden]."""
         x = self.sum(self.mixer(x, cache, plan))
         norm = self.feed_forward_norm
@@ -49,7 +51,14 @@ class Layer:
             return partial(kernels.add_rms_norm, self.sum(self.feed_forward(x)), residual, scale=self.scale)
 
         x, residual, weights, order = kernels.add_norm_route(
-            x, residual, *norm, self.feed_forward.router, scale=self.scale, live=live, prefetch=True
+            x,
+            residual,
+            *norm,
+            self.feed_forward.router,
+            scale=self.scale,
+            live=live,
+            wanted=wanted,
+            prefetch=True,
         )
         stacks = self.feed_forward(x, weights, order)
         if self.communicator:

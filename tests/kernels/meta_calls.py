@@ -105,6 +105,7 @@ def attention_calls(t):
     for heads, kv_heads, size in (64, 8, 64), (32, 4, 128), (16, 1, 576):
         latent = size == 576
         shape = {"tokens": t, "heads": heads, "kv_heads": kv_heads, "prefill": t > rows, "latent": latent}
+        shape["common_prefixes"] = True
         yield call("plan_attention", **step, **shape)
         cache = meta(9, PAGE_SIZE, size) if latent else meta(9, 2, kv_heads, PAGE_SIZE, size)
         store = {
@@ -133,7 +134,9 @@ def wide_calls(t):
         yield call(
             "rope_and_store", qkv=meta(t, 20 * size), **store, q_norm=f32(size), k_norm=f32(size), **options
         )
-        plan = kernels.plan_attention(**step, tokens=t, heads=16, kv_heads=2, prefill=t > rows, head_dim=size)
+        plan = kernels.plan_attention(
+            **step, tokens=t, heads=16, kv_heads=2, prefill=t > rows, head_dim=size, common_prefixes=True
+        )
         yield call(
             "attention", q=meta(t, 16, size), cache=cache, plan=plan, scale=0.1, gate=meta(t, 16 * size)
         )

@@ -55,6 +55,10 @@ class PagedStep:
         gate = randn(len(self.q), shape.heads * shape.size, device=device, scale=2.0)
         self.gate = strided(gate) if shape.gated else None
 
+    def share(self, row, other, pages):
+        """Give a row the first pages of another."""
+        self.page_table[self.slots[row], :pages] = self.page_table[self.slots[other], :pages]
+
     def plan(self, operators):
         """`operators` is `minimoe.kernels` or its twins."""
         return operators.plan_attention(
@@ -69,6 +73,7 @@ class PagedStep:
             prefill=self.prefill,
             latent=self.shape.latent,
             head_dim=self.shape.size,
+            common_prefixes=True,
         )
 
     def attend(self, operators, plan=None, **options):

@@ -5,6 +5,7 @@ import torch
 
 from minimoe import kernels
 from minimoe.kernels import reference
+from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import PAGE_SIZE
 from tests.kernels.compare import BF16_OPERAND, assert_close, assert_equal
 from tests.kernels.inputs import ints, randn, sanitized
@@ -70,6 +71,45 @@ def test_decode_rows_in_a_step_that_allows_prefill(device, shape):
     step = PagedStep(SHAPES[shape], STEPS["decode-edges"], device, padding=110)
     step.prefill = True
     check(step)
+
+
+def sharing_step(shape, families, device, more=()):
+    """Each family is its rows, their common pages, and those that they have in common with the first."""
+    rows = [(1, 16 * pages + 1 + 23 * row % 200) for count, pages, _ in families for row in range(count)]
+    step, first = PagedStep(shape, [*rows, *more], device, padding=3, sharpness=3.0), 0
+    for count, pages, with_first in families:
+        step.share(first, 0, with_first)
+        for row in range(first + 1, first + count):
+            step.share(row, first, pages)
+        first += count
+    return step
+
+
+FAMILIES = {
+    "one-document": [(61, 131, 0)],
+    "choices": [(16, 40, 0), (1, 50, 0), (2, 16, 0), (3, 15, 0), (25, 17, 0)],
+    "nested": [(5, 100, 0), (5, 60, 20), (1, 30, 20), (1, 30, 20), (9, 21, 20)],
+}
+
+
+@pytest.mark.parametrize("families", FAMILIES)
+@pytest.mark.parametrize("shape", ["gpt-oss", "granite", "qwen3-235b", "glm-4.7-flash", "qwen3.5", "gemma-4"])
+def test_rows_with_common_pages(device, shape, families):
+    check(sharing_step(SHAPES[shape], FAMILIES[families], device))
+
+
+@pytest.mark.parametrize("shape", [sanitized("gpt-oss"), sanitized("deepseek-v2-lite")])
+def test_common_pages_in_a_mixed_step(device, shape):
+    check(sharing_step(SHAPES[shape], FAMILIES["nested"], device, more=[(40, 90), (1, 9001)]))
+
+
+def test_common_pages_are_read_once(device):
+    plan = sharing_step(SHAPES["gpt-oss"], [(20, 131, 0)], device).plan(kernels)
+    if plan.prefix_work is None:
+        pytest.skip("the twin makes no work lists")
+    common, own = ((work[:, 5] - work[:, 4]).sum() for work in (plan.prefix_work, plan.decode_work))
+    assert common == 131 * (1 if jit.target(device).hopper else 2)  # a tile has 24 rows, or 16
+    assert own == (-(-plan.lengths[:20] // PAGE_SIZE) - 131).sum()
 
 
 @pytest.mark.parametrize("prefill", [False, True])

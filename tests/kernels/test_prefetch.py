@@ -21,7 +21,7 @@ LAYERS = 6  # enough for each kind of layer in every family
 # What each operator reads only after its wait. It may read all its other inputs before. A cache is read early
 # only where earlier steps wrote it.
 AFTER_THE_WAIT = {
-    "add_norm_route": {"x", "residual", "live"},
+    "add_norm_route": {"x", "residual", "live", "wanted"},
     "add_rms_norm": {"x", "residual"},
     "attention": {"q", "gate", "cache"},
     "gated_delta": {"x", "qkvz"},

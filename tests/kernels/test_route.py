@@ -214,3 +214,18 @@ def test_add_norm_route_with_padding(device, tokens, live):
 @pytest.mark.parametrize("tokens", [1, 64, 2100])
 def test_add_norm_route_with_experts_held_elsewhere(device, tokens):
     check_add_norm_route(make_router("gpt-oss-120b", device, held=range(64, 128)), tokens)
+
+
+@pytest.mark.also_on_cpu
+@pytest.mark.parametrize("tokens", [5, 2100])
+def test_tokens_that_are_not_wanted_take_no_expert(device, tokens):
+    router, x, weight = (
+        make_router("qwen3.5", device),
+        randn(tokens, 2048, device=device),
+        randn(2048, device=device),
+    )
+    wanted = torch.arange(tokens, device=device).int() % 3 - 1
+    _, _, every, _ = kernels.add_norm_route(x, None, weight, 1e-5, router)
+    _, _, weights, order = kernels.add_norm_route(x, None, weight, 1e-5, router, wanted=wanted)
+    assert_equal(weights, every * (wanted >= 0)[:, None])
+    assert_equal(order.rows >= 0, (wanted >= 0)[:, None].expand(-1, 9))

@@ -41,7 +41,7 @@ class Runner:
             self.graphs[size].replay()
             self._scores = []
         else:
-            hidden = self.run_model(size)
+            hidden = self.run_model(size, scored=bool(step.scores))
             self._scores = [[part.download() for part in self.sampler.score(hidden, s)] for s in step.scores]
 
     def sample(self, step: Step, edits: Edits | None) -> Callable[[], Result]:
@@ -67,8 +67,8 @@ class Runner:
 
         return wait
 
-    def run_model(self, size: StepSize) -> Tensor:
-        """Run the step that was last sent. Give the sampler its hidden states, and return all of them."""
+    def run_model(self, size: StepSize, scored: bool = False) -> Tensor:
+        """Run the step that was last sent. Give the sampler its hidden states, and return all if `scored`."""
         inputs = self.inputs.forward(size)
         kernels.scatter_rows(self.inputs.page_tables.view(-1), inputs.places, inputs.pages)
         states = StateRows(inputs.state_sources, inputs.state_targets, inputs.snapshots)
@@ -84,6 +84,7 @@ class Runner:
             locations=inputs.locations,
             layer_tables=self.layout.layer_tables,
             states=states if self.layout.state_bytes else None,
+            wanted=None if scored else inputs.picks,
         )
         hidden = self.model.forward(batch, self.caches)
         kernels.scatter_rows(self.sampler.hidden, inputs.picks, hidden)

@@ -61,9 +61,20 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
       q[i] = query_operand(query, g < heads, query + 8 * Dim, kGqa > 8 && g + 8 < heads, 16 * i);
     }
 
-    // For each page: scores, the online softmax, and the values.
+    // Start from what the pages that the row has in common with others gave.
     Softmax softmax;
     float sums[Dim / 2] = {};
+#pragma unroll 1
+    for (int part = warp; part < work.prefix.parts; part += 4) {
+#pragma unroll
+      for (int row = 0; row < (kGqa > 8 ? 2 : 1); ++row) {
+        const int head = first_head + min(g + 8 * row, heads - 1);
+        absorb_partial<Dim>(partial_at<Heads, Dim>(a.prefix_partials, work.prefix.first_part + part, head), 2 * t, row,
+                            softmax, sums);
+      }
+    }
+
+    // For each page: scores, the online softmax, and the values.
     for (int turn = 0, stage = 0; turn < turns; ++turn, stage = stage + 1 == Stages ? 0 : stage + 1) {
       wait_for_copies<Stages - 1>();
       __syncwarp();
@@ -84,13 +95,8 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
     };
 #pragma unroll
     for (int row = 0; row < (kGqa > 8 ? 2 : 1); ++row) {
-      float* to = left_by(warp, g + 8 * row);
-#pragma unroll
-      for (int i = 0; i < Dim / 8; ++i) {
-        *reinterpret_cast<float2*>(to + 8 * i + 2 * t) = {sums[4 * i + 2 * row], sums[4 * i + 2 * row + 1]};
-      }
       const float total = warp_sum<4>(softmax.total[row]);
-      if (t == 0) to[Dim] = softmax.largest[row], to[Dim + 1] = total;
+      store_partial<Dim, Dim>(left_by(warp, g + 8 * row), 2 * t, sums + 2 * row, softmax.largest[row], total);
     }
     if (warp == 0 && lane_id() < heads) left_by(0, lane_id())[Dim + 2] = sink;
     __syncthreads();
@@ -107,7 +113,7 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
       if (work.parts == 1) {
         part.finish<Heads * Dim>(a, work.token, (first_head + head) * Dim + column, left_by(0, head)[Dim + 2]);
       } else {
-        float* to = partial_at<Heads, Dim>(a, item, first_head + head);
+        float* to = partial_at<Heads, Dim>(a.partials, item, first_head + head);
         *reinterpret_cast<float4*>(to + column) = part.sums;
         if (column == 0) to[Dim] = part.largest, to[Dim + 1] = part.total;
       }

@@ -46,6 +46,11 @@ class Launches(NamedTuple):
         return self.kv_heads * -(-self.gqa // 16)
 
     @property
+    def prefill_slices(self) -> int:
+        """The blocks that share an item of prefill."""
+        return self.kv_heads * (-(-self.gqa // self._slice_heads(self._teams)) if self._prefills_wide else 1)
+
+    @property
     def blocks_wanted(self) -> int:
         """For each SM, before decode rows stop being cut into parts. One block of the widest fills it."""
         return 1 if self.dim == 512 else 2
@@ -59,18 +64,17 @@ class Launches(NamedTuple):
 
     def of(self, plan: AttentionPlan) -> Iterator[tuple[Tensor, Launch]]:
         """Each of the plan's work lists, with its launch."""
+        if (work := plan.prefix_work) is not None:
+            yield work, self._tiles(len(work), prefixes=True)
         if (work := plan.decode_work) is not None:
             items = len(work)
             if plan.prefill_work is not None:  # most items are empty: let blocks take several
                 items = min(items, -(-4 * self.card.sms // self.decode_slices))
-            yield work, self._wide(items, teams=1) if self.wide else self._decode(items)
+            yield work, self._wide(items, teams=1, prefixes=False) if self.wide else self._decode(items)
         if (work := plan.merge_work) is not None:
             yield work, self._merge(len(work))
         if (work := plan.prefill_work) is not None:
-            yield (
-                work,
-                self._wide(len(work), self._teams) if self._prefills_wide else self._prefill(len(work)),
-            )
+            yield work, self._tiles(len(work), prefixes=False)
 
     @property
     def _prefills_wide(self) -> bool:
@@ -88,6 +92,13 @@ class Launches(NamedTuple):
         """`kOwnHeads` in wide.cu."""
         return self.gqa if self.gqa <= 16 * teams else 16
 
+    def _tiles(self, items: int, prefixes: bool) -> Launch:
+        return (
+            self._wide(items, self._teams, prefixes)
+            if self._prefills_wide
+            else self._prefill(items, prefixes)
+        )
+
     def _decode(self, items: int) -> Launch:
         stage = 4 * 2 * PAGE_SIZE * self.dim * 2  # a page of keys and one of values, for each warp
         stages = min(_DECODE_STAGES, (self.card.shared_bytes - 1024) // stage)
@@ -102,21 +113,24 @@ class Launches(NamedTuple):
         kernel = jit.Kernel("attention/merge.cu", f"merge_attention<{self.heads}, {dim}, {teams}>")
         return Launch(kernel, (items, -(-self.heads * dim * teams // 1024)), 256, 0)
 
-    def _wide(self, items: int, teams: int) -> Launch:
+    def _wide(self, items: int, teams: int, prefixes: bool) -> Launch:
         page = PAGE_SIZE * (_MLA_KEY if self.latent else 2 * self.dim) * 2
         room = self.card.shared_bytes - _WIDE_STATIC
         pages = 2 if teams > 1 and room >= 4 * page else 1  # in a stage, of which there must be two
         stages = min(_STAGES, room // (pages * page))
-        name = f"wide_attention<{self.heads}, {self.kv_heads}, {self.dim}, {teams}, {pages}, {stages}>"
+        tiles = f"{teams}, {pages}, {stages}, {int(prefixes)}"
+        name = f"wide_attention<{self.heads}, {self.kv_heads}, {self.dim}, {tiles}>"
         if self.latent:
-            name = f"latent_attention<{self.heads}, {teams}, {stages}>"
+            name = f"latent_attention<{self.heads}, {teams}, {stages}, {int(prefixes)}>"
         slices = self.kv_heads * -(-self.gqa // self._slice_heads(teams))
+        if prefixes:  # most items are empty
+            items = min(items, -(-self.card.sms // slices))
         threads = 128 if teams == 1 else 256
         return Launch(
             jit.Kernel("attention/wide.cu", name), (items, slices), threads, stages * pages * page + 1024
         )
 
-    def _prefill(self, items: int) -> Launch:
+    def _prefill(self, items: int, prefixes: bool) -> Launch:
         consumers = self._consumers
         if self.wide:  # the queries are parked in shared memory, and keys and values take a stage each
             keys = _PARKED_KEYS
@@ -130,7 +144,8 @@ class Launches(NamedTuple):
             parked = 0
             stage = 2 * keys * self.dim * 2
             stages = min(_STAGES, (self.card.shared_bytes - 2048) // stage)
-        name = f"prefill_attention<{self.heads}, {self.kv_heads}, {self.dim}, {consumers}, {keys}, {stages}>"
+        tiles = f"{consumers}, {keys}, {stages}, {int(prefixes)}"
+        name = f"prefill_attention<{self.heads}, {self.kv_heads}, {self.dim}, {tiles}>"
         grid = (min(items * self.kv_heads, self.card.sms),)
         return Launch(
             jit.Kernel("attention/prefill.cu", name),

@@ -28,7 +28,7 @@ __global__ __launch_bounds__(256, 2) void merge_attention(const AttentionArgumen
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (first + i * Teams >= work.parts) continue;
-      const float* from = partial_at<Heads, Dim>(a, work.first_part + first + i * Teams, head);
+      const float* from = partial_at<Heads, Dim>(a.partials, work.first_part + first + i * Teams, head);
       const auto state = load<2>(from + Dim);
       parts[i].sums = *reinterpret_cast<const float4*>(from + column);
       parts[i].largest = state[0], parts[i].total = state[1];

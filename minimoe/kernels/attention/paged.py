@@ -1,5 +1,6 @@
 """Paged attention: one plan a step, and one call a layer."""
 
+import dataclasses
 import math
 import struct
 
@@ -14,6 +15,9 @@ from minimoe.kernels.types import HEAD_DIMS, PAGE_SIZE, AttentionPlan
 
 _NO_WINDOW = 2**30
 _LEAST_PAGES, _LEAST_WIDE_PAGES = 10, 2  # the shortest part of a decode row: a block's pages in flight
+_LEAST_PREFIX_ROWS = 16  # with fewer, common pages save less than their launch costs every other step
+_LEAST_PREFIX_PAGES = 16  # in common, and in a part of them
+_WORK = 12  # int32 values in a `Work`
 _NARROW = 128  # the widest head that decode.cu and a plan without `head_dim` take
 
 
@@ -31,6 +35,7 @@ def plan_attention(
     prefill: bool = True,
     latent: bool = False,
     head_dim: int | None = None,
+    common_prefixes: bool = False,
 ) -> AttentionPlan:
     """Deal a step's rows out to the GPU's blocks, on the device. Layers with one window share the plan.
 
@@ -39,6 +44,9 @@ def plan_attention(
     position `p` sees keys `p - window + 1` to `p`. `prefill=False` promises that no row owns two tokens.
     `head_dim` is needed for grouped heads (GQA) wider than 128. `latent` is multi-head latent attention
     (MLA).
+
+    `common_prefixes` promises that two rows with one full page at the same place have equal entries before
+    it, as a prefix cache does. Neighbouring decode rows then read their common pages once.
     """
     device = starts.device
     check("lengths", lengths, torch.int32, (None,), device)
@@ -64,15 +72,47 @@ def plan_attention(
     tile = launches.tile_queries
     busy = min(rows, tokens)
     uncut = window is not None and window // PAGE_SIZE + 2 <= least
-    decode = starts.new_empty(busy + (0 if uncut else wanted), 8)
-    tiles = starts.new_empty(tokens // tile + min(rows, tokens // 2), 8) if prefill else None
-    merge = None if uncut else starts.new_empty(min(busy, wanted), 8)
+    decode = starts.new_empty(busy + (0 if uncut else wanted), _WORK)
+    tiles = starts.new_empty(tokens // tile + min(rows, tokens // 2), _WORK) if prefill else None
+    merge = None if uncut else starts.new_empty(min(busy, wanted), _WORK)
     sizes = (0 if work is None else len(work) for work in (decode, tiles, merge))
     shape = struct.pack("8i", rows, min(window or _NO_WINDOW, _NO_WINDOW), *sizes, wanted, least, tile)
+    plan = AttentionPlan(
+        starts,
+        lengths,
+        slots,
+        page_table,
+        window,
+        heads,
+        kv_heads,
+        tokens,
+        latent,
+        decode,
+        tiles,
+        merge,
+        head_dim,
+    )
+    prefixes = None
+    if common_prefixes and window is None and busy >= _LEAST_PREFIX_ROWS and tile > 1:
+        plan, prefixes = _find_prefixes(plan, launches)
     kernel = jit.Kernel("attention/plan.cu", "plan_attention<256>")
-    jit.launch(kernel, device, 1, 256, starts, lengths, slots, shape, decode, tiles, merge)
-    step = (starts, lengths, slots, page_table, window, heads, kv_heads, tokens, latent)
-    return AttentionPlan(*step, decode_work=decode, prefill_work=tiles, merge_work=merge, head_dim=head_dim)
+    jit.launch(kernel, device, 1, 256, starts, lengths, slots, shape, decode, tiles, merge, prefixes)
+    return plan
+
+
+def _find_prefixes(plan: AttentionPlan, launches: Launches) -> tuple[AttentionPlan, Tensor]:
+    """The plan with its list of common pages, and each row's `Prefix`."""
+    rows = len(plan.lengths)
+    busy = min(rows, plan.tokens)
+    wanted = -(-2 * launches.card.sms // launches.prefill_slices)
+    work = plan.starts.new_empty(busy // 2 + wanted, _WORK)
+    prefixes = plan.starts.new_empty(rows, 4)
+    shape = struct.pack("5i", rows, len(work), wanted, _LEAST_PREFIX_PAGES, launches.tile_queries)
+    inputs = (plan.starts, plan.lengths, plan.slots, jit.rows(plan.page_table), shape)
+    kernel = jit.Kernel("attention/prefixes.cu", "find_prefixes<256>")
+    jit.launch(kernel, work.device, 1, 256, *inputs, work.new_empty(rows), prefixes, work)
+    parts = busy + wanted * min(busy, launches.tile_queries)
+    return dataclasses.replace(plan, prefix_work=work, prefix_parts=parts), prefixes
 
 
 @operator
@@ -122,10 +162,15 @@ def attention(
     launches = Launches(heads, plan.kv_heads, dim, plan.latent, plan.window, jit.target(device))
     out = q.new_empty(len(q), heads, value_dim or dim)
     partials = q.new_empty(len(plan.decode_work), heads, out.shape[2] + 4, dtype=torch.float32)
+    prefix_partials = (
+        partials.new_empty(plan.prefix_parts, *partials.shape[1:]) if plan.prefix_parts else None
+    )
     inputs = (q.data_ptr(), cache.data_ptr(), jit.rows(plan.page_table))
     for work, launch in launches.of(plan):
         pointers = map(jit.pointer, (work, sinks, out, partials))
         numbers = (len(work), min(plan.window or _NO_WINDOW, _NO_WINDOW), scale * math.log2(math.e), prefetch)
-        arguments = struct.pack("QQ16s4Qiifi16s", *inputs, *pointers, *numbers, jit.rows(gate))
+        arguments = struct.pack(
+            "QQ16s4Qiifi16sQ", *inputs, *pointers, *numbers, jit.rows(gate), jit.pointer(prefix_partials)
+        )
         jit.launch(launch.kernel, device, launch.grid, launch.threads, arguments, shared=launch.shared)
     return out

@@ -16,9 +16,11 @@ struct PlanShape {
   int wanted_parts, least_pages, tile_queries;
 };
 
+// `prefixes` is what prefixes.cu found, or null.
 template <int Threads>
 __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, const int* lengths, const int* slots,
-                                                          PlanShape shape, Work* decode, Work* prefill, Work* merge) {
+                                                          PlanShape shape, Work* decode, Work* prefill, Work* merge,
+                                                          const Prefix* prefixes = nullptr) {
   using Scan = cub::BlockScan<int64_t, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan;
   __shared__ int scratch[Threads / 32], cut_rows;
@@ -29,7 +31,9 @@ __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, con
   const auto whole_row = [&](int row) -> Work {
     if (row >= shape.rows) return {};
     const int token = starts[row], queries = starts[row + 1] - token, length = lengths[row];
-    return {token, queries, length - queries, slots[row], first_page(length - queries), ceil_div(length, kPageSize)};
+    const Prefix prefix = prefixes ? prefixes[row] : Prefix{};
+    const int first = max(first_page(length - queries), prefix.pages);
+    return {token, queries, length - queries, slots[row], first, ceil_div(length, kPageSize), 0, 0, prefix};
   };
 
   // The decode rows' pages in all give the length of a part.
@@ -52,7 +56,8 @@ __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, con
     before += placed, placed += all;
     for (int i = 0; i < parts; ++i) {
       const int begin = row.first_page + span * i / parts, end = row.first_page + span * (i + 1) / parts;
-      decode[int(before) + i] = {row.token, 1, row.position, row.slot, begin, end, int(before), parts};
+      decode[int(before) + i] = {
+          row.token, 1, row.position, row.slot, begin, end, int(before), parts, i ? Prefix{} : row.prefix};
     }
     if (parts > 1) merge[atomicAdd(&cut_rows, 1)] = {row.token, 1, row.position, row.slot, 0, 0, int(before), parts};
     for (int i = 0; i < tiles; ++i) {

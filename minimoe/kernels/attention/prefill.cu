@@ -13,10 +13,11 @@
 
 namespace minimoe {
 
-template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCount>
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCount, bool Prefixes>
 struct PrefillAttention {
   using Stages = Ring<StageCount>;
   static constexpr int kGqa = Heads / KvHeads, kPages = Keys / kPageSize, kTileBytes = Keys * Dim * 2;
+  static constexpr int kSpacing = Prefixes ? 0 : 1;  // of the queries' positions
   static constexpr bool kParked = Dim > 128;
   static constexpr int kStageBytes = kParked ? kTileBytes : 2 * kTileBytes;
   static_assert(!kHopper || Keys != Dim, "ptxas 13.0 then puts the weights in the queries' registers");
@@ -54,7 +55,7 @@ struct PrefillAttention {
 #pragma unroll 1
       for (int first = work.first_page; first < work.end_page; first += kPages) {
         const uint32_t page_ids = a.page_table[work.slot][min(first + lane_id() % 8, work.end_page - 1)];
-        const int filled = work.position + work.queries - first * kPageSize - line;
+        const int filled = work.position + 1 + kSpacing * (work.queries - 1) - first * kPageSize - line;
 #pragma unroll
         for (int half = 0; half < (kParked ? 2 : 1); ++half, ring.advance()) {
           ring.acquire();
@@ -120,7 +121,9 @@ struct PrefillAttention {
 
         // The online softmax. Only tiles on the diagonal or at a window's edge need the mask.
         const bool all_seen = key + Keys - 1 <= work.position && work.position + work.queries - key <= a.window;
-        if (!all_seen) Softmax::mask(scores, key, {work.position + query_of(0), work.position + query_of(1)}, a.window);
+        if (!all_seen)
+          Softmax::mask(scores, key, {work.position + kSpacing * query_of(0), work.position + kSpacing * query_of(1)},
+                        a.window);
         softmax.weigh<8>(scores, a.scale, sums);
 
         // The values.
@@ -137,21 +140,26 @@ struct PrefillAttention {
       asm volatile("" : "+r"(first_row));  // so that addresses are worked out again, not held through the loop
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const float sink = fast_exp2(sink_of(a, head_of(row)) - softmax.largest[row]);
-        const float inverse = __fdividef(1.0f, warp_sum<4>(softmax.total[row]) + sink);
-        if (query_of(row) < work.queries)
-          store_row<Heads * Dim, Dim>(a, work.token + query_of(row), head_of(row) * Dim + lane_id() % 4 * 2,
-                                      sums + 2 * row, inverse);
+        const float total = warp_sum<4>(softmax.total[row]);
+        const int head = head_of(row), column = lane_id() % 4 * 2;
+        if (query_of(row) >= work.queries) continue;
+        if constexpr (Prefixes) {
+          float* to = partial_at<Heads, Dim>(a.prefix_partials, work.first_part + query_of(row) * work.parts, head);
+          store_partial<Dim, Dim>(to, column, sums + 2 * row, softmax.largest[row], total);
+        } else {
+          const float inverse = __fdividef(1.0f, total + fast_exp2(sink_of(a, head) - softmax.largest[row]));
+          store_row<Heads * Dim, Dim>(a, work.token + query_of(row), head * Dim + column, sums + 2 * row, inverse);
+        }
       }
     });
   }
 };
 
-// Shared memory: the stages, the parked queries, and 1,024 bytes.
-template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages>
+// Shared memory: the stages, the parked queries, and 1,024 bytes. With `Prefixes`, the items are those of prefixes.cu.
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages, bool Prefixes = false>
 __global__ __launch_bounds__(128 * Consumers + 128,
                              1) void prefill_attention(const __grid_constant__ AttentionArguments a) {
-  using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages>;
+  using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages, Prefixes>;
   __shared__ typename Ring<Stages>::Barriers barriers;
   if (threadIdx.x == 0) barriers.init(128, 128 * Consumers);
   __syncthreads();

@@ -12,14 +12,16 @@
 
 namespace minimoe {
 
-// A stage holds `Pages` pages. Values lie within the keys if they are narrower, and else beside them.
-template <int Heads, int KvHeads, int Key, int Value, int Teams, int Pages, int Stages>
+// A stage holds `Pages` pages. Values lie within the keys if they are narrower, and else beside them. With
+// `Prefixes`, the items are those of prefixes.cu.
+template <int Heads, int KvHeads, int Key, int Value, int Teams, int Pages, int Stages, bool Prefixes>
 __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
   constexpr bool kLatent = Value < Key, kByWarpgroup = Teams == 4;
   constexpr int kGqa = Heads / KvHeads, kOwnHeads = kGqa <= 16 * Teams ? kGqa : 16, kSlices = ceil_div(kGqa, kOwnHeads);
   constexpr int kPanels = Key / 64, kStagePanels = kLatent ? kPanels : 2 * kPanels, kKeys = Pages * kPageSize;
   constexpr int kTeam = kByWarpgroup ? 2 : 4, kSteps = 4 / kTeam, kOwn = Value / kTeam;
   constexpr int kCopiers = Teams * kTeam * 4 / kKeys;  // runs of eight threads that share one key's panels
+  constexpr int kSpacing = Prefixes ? 0 : 1;           // of the queries' positions
   using Keys = Tile<kKeys>;
   __shared__ float4 shares[Teams][kTeam][kKeys / 8][32];
   const int team = warp_id() % Teams, member = warp_id() / Teams, t = lane_id() % 4;
@@ -52,7 +54,7 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
             int64_t(__shfl_sync(kAllLanes, page_ids, turn % 32)) * (kLatent ? 1 : 2 * KvHeads) + kv_head;
         const bf16* from = a.cache + (plane * kPageSize + line % kPageSize) * Key + copier * 64 + column;
         const uint32_t to = stage_of(turn).at(line, column) + copier * Keys::kPanelBytes;
-        const bool filled = page * kPageSize + line % kPageSize < work.position + work.queries;
+        const bool filled = page * kPageSize + line % kPageSize <= work.position + kSpacing * (work.queries - 1);
 #pragma unroll
         for (int panel = 0; panel < kStagePanels; panel += kCopiers) {
           const int offset = panel / kPanels * KvHeads * kPageSize * Key + panel % kPanels * 64;
@@ -77,8 +79,19 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
           query_operand(query_at(0), is_real(0), query_at(1), is_real(1), i / kSteps * 64 + i % kSteps * 16);
     }
 
+    // A decode row starts from what the pages that it has in common with others gave.
     Softmax softmax;
     float sums[kOwn / 2] = {};
+#pragma unroll 1
+    for (int part = 0; Teams == 1 && part < work.prefix.parts; ++part) {
+#pragma unroll
+      for (int row = 0; row < (kGqa > 8 ? 2 : 1); ++row) {
+        const float* from = partial_at<Heads, Value>(a.prefix_partials, work.prefix.first_part + part,
+                                                     kv_head * kGqa + min(head_of(row), kGqa - 1));
+        absorb_partial<Value>(from, member * kOwn + 2 * t, row, softmax, sums);
+      }
+    }
+
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
       // Its share of the scores.
@@ -115,7 +128,9 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
       // The softmax, and this warp's columns of the values.
       const int key = work.first_page * kPageSize + turn * kKeys;
       const bool all_seen = key + kKeys - 1 <= work.position && work.position + work.queries - key <= a.window;
-      if (!all_seen) Softmax::mask(scores, key, {work.position + query_of(0), work.position + query_of(1)}, a.window);
+      if (!all_seen)
+        Softmax::mask(scores, key, {work.position + kSpacing * query_of(0), work.position + kSpacing * query_of(1)},
+                      a.window);
       softmax.weigh<Teams == 1 ? 0 : 8>(scores, a.scale, sums);
       uint4 weights[Pages];
 #pragma unroll
@@ -129,22 +144,20 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
 
     if constexpr (kByWarpgroup) finish_mma<kOwn>(sums);
 
-    // Store the outputs or, for a row that was cut, this part's sums.
+    // Store the outputs or, for a row that was cut or for common pages, this part's sums.
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float total = warp_sum<4>(softmax.total[row]);
       const int head = kv_head * kGqa + head_of(row), first = member * kOwn + 2 * t;
       if (!is_real(row)) continue;
-      if (Teams > 1 || work.parts == 1) {
+      if (Teams > 1 ? !Prefixes : work.parts == 1) {
         const float inverse = __fdividef(1.0f, total + fast_exp2(sink_of(a, head) - softmax.largest[row]));
         store_row<Heads * Value, kOwn>(a, work.token + query_of(row), head * Value + first, sums + 2 * row, inverse);
       } else {
-        float* to = partial_at<Heads, Value>(a, item, head);
-#pragma unroll
-        for (int i = 0; i < kOwn / 8; ++i) {
-          *reinterpret_cast<float2*>(to + first + 8 * i) = {sums[4 * i + 2 * row], sums[4 * i + 2 * row + 1]};
-        }
-        if (first == 0) to[Value] = softmax.largest[row], to[Value + 1] = total;
+        float* to =
+            Prefixes ? partial_at<Heads, Value>(a.prefix_partials, work.first_part + query_of(row) * work.parts, head)
+                     : partial_at<Heads, Value>(a.partials, item, head);
+        store_partial<Value, kOwn>(to, first, sums + 2 * row, softmax.largest[row], total);
       }
     }
     __syncthreads();
@@ -153,15 +166,15 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
 }
 
 // For both, the grid is (items or fewer, KV heads * slices). Shared memory: the stages, and 1,024 bytes.
-template <int Heads, int Teams, int Stages>
+template <int Heads, int Teams, int Stages, bool Prefixes = false>
 __global__ __launch_bounds__(Teams == 1 ? 128 : 256, 1) void latent_attention(const AttentionArguments a) {
-  attend_wide<Heads, 1, 576, 512, Teams, Teams == 1 ? 1 : 2, Stages>(a);
+  attend_wide<Heads, 1, 576, 512, Teams, Teams == 1 ? 1 : 2, Stages, Prefixes>(a);
 }
 
-template <int Heads, int KvHeads, int Dim, int Teams, int Pages, int Stages>
+template <int Heads, int KvHeads, int Dim, int Teams, int Pages, int Stages, bool Prefixes = false>
 __global__ __launch_bounds__(Teams == 1 ? 128 : 256,
                              Teams == 1 && Dim == 256 ? 3 : 1) void wide_attention(const AttentionArguments a) {
-  attend_wide<Heads, KvHeads, Dim, Dim, Teams, Pages, Stages>(a);
+  attend_wide<Heads, KvHeads, Dim, Dim, Teams, Pages, Stages, Prefixes>(a);
 }
 
 }  // namespace minimoe

@@ -5,11 +5,17 @@
 
 namespace minimoe {
 
+// A decode row's first pages, if it has them in common with its neighbours, and the partial results that cover them.
+struct alignas(16) Prefix {
+  int pages, first_part, parts;
+};
+
 // Some neighbouring queries of one row, against a range of its pages. A list ends at `queries` = 0.
 struct alignas(16) Work {
   int token, queries, position;  // the first query's place in the step, their number, its place in the row
   int slot, first_page, end_page;
   int first_part, parts;  // a long decode row is cut into neighbouring items
+  Prefix prefix;          // of a decode row's first item
 };
 
 struct AttentionArguments {
@@ -23,7 +29,8 @@ struct AttentionArguments {
   int items, window;
   float scale;  // with log2(e) in it
   int prefetch;
-  Rows<const bf16> gate;  // [tokens, heads * value dim], or null: its sigmoid multiplies the output
+  Rows<const bf16> gate;   // [tokens, heads * value dim], or null: its sigmoid multiplies the output
+  float* prefix_partials;  // like `partials`, for common pages
 };
 
 // Stands for "no key yet". It is finite, so that a difference of two maxima is never NaN.
@@ -107,8 +114,34 @@ struct Partial {
 };
 
 template <int Heads, int Dim>
-__device__ float* partial_at(const AttentionArguments& a, int item, int head) {
-  return a.partials + (int64_t(item) * Heads + head) * (Dim + 4);
+__device__ float* partial_at(float* partials, int item, int head) {
+  return partials + (int64_t(item) * Heads + head) * (Dim + 4);
+}
+
+// Stores a lane's share of one row of sums as a partial result, from `column` on.
+template <int Dim, int Columns>
+__device__ __forceinline__ void store_partial(float* to, int column, const float* sums, float largest, float total) {
+#pragma unroll
+  for (int i = 0; i < Columns / 8; ++i)
+    *reinterpret_cast<float2*>(to + column + 8 * i) = {sums[4 * i], sums[4 * i + 1]};
+  if (column == 0) to[Dim] = largest, to[Dim + 1] = total;
+}
+
+// The reverse: adds a partial result to operand row `row`, as if its keys had just been seen.
+template <int Dim, int Sums>
+__device__ __forceinline__ void absorb_partial(const float* from, int column, int row, Softmax& softmax,
+                                               float (&sums)[Sums]) {
+  const float2 state = *reinterpret_cast<const float2*>(from + Dim);
+  const float now = fmaxf(softmax.largest[row], state.x);
+  const float mine = fast_exp2(softmax.largest[row] - now), theirs = fast_exp2(state.x - now);
+  softmax.largest[row] = now;
+  softmax.total[row] = softmax.total[row] * mine + (lane_id() % 4 == 0 ? state.y * theirs : 0.0f);
+#pragma unroll
+  for (int i = 0; i < Sums / 4; ++i) {
+    const float2 pair = *reinterpret_cast<const float2*>(from + column + 8 * i);
+    float* own = sums + 4 * i + 2 * row;
+    own[0] = own[0] * mine + pair.x * theirs, own[1] = own[1] * mine + pair.y * theirs;
+  }
 }
 
 // The A operand of 16 columns of two query rows (g and g + 8). A row that is not there is zero.

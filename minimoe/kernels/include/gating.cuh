@@ -57,6 +57,7 @@ struct Gating {
     float scale;
     int renormalize;
     const float* expert_scales;
+    const int* wanted;
   };
 
   // By one warp. `logit(e)` reads the token's logit. The experts are distinct and in range for any input.
@@ -64,7 +65,7 @@ struct Gating {
   __device__ static void choose(F logit, int token, const Options& options, float* weights, int* experts) {
     // The scores.
     const float shared_weight = GatedShared ? sigmoid(logit(Experts)) : 1.0f;
-    const bool live = !options.live || token < *options.live;
+    const bool live = (!options.live || token < *options.live) && (!options.wanted || options.wanted[token] >= 0);
     float logits[kEach], scores[kEach], largest = -kInfinity, total = 0;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {

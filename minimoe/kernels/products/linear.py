@@ -12,7 +12,7 @@ from minimoe.kernels.runtime.checks import activation_types, check, require
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 from minimoe.kernels.types import PackedWeights
 
-FEW_TOKENS = 16
+_FEW_TOKENS = 16
 _FEW_HEAD_TOKENS = 32  # for head_linear.cu, which reads the weights again for every 8
 _WIDEST_HEAD = 512  # whose rows fit its registers
 _RING_BYTES = 120 * 1024  # too much for two blocks on an SM, yet leaves room for another kernel
@@ -52,9 +52,9 @@ def linear(
 
     tokens, columns = x.shape
     outputs = len(weight)
-    if x.is_meta and tokens > FEW_TOKENS:
+    if x.is_meta and tokens > _FEW_TOKENS:
         return x.new_empty(tokens, outputs, dtype=dtype)
-    if tokens > FEW_TOKENS or columns == 0:
+    if tokens > _FEW_TOKENS or columns == 0:
         if dtype == x.dtype:
             with _float32_sums():
                 return torch.nn.functional.linear(x, weight, bias)

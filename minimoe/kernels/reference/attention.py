@@ -22,6 +22,7 @@ def plan_attention(
     prefill: bool = True,
     latent: bool = False,
     head_dim: int | None = None,
+    common_prefixes: bool = False,
 ) -> AttentionPlan:
     """Record a step's rows. Plain torch needs no work lists."""
     return AttentionPlan(starts, lengths, slots, page_table, window, heads, kv_heads, tokens, latent)

@@ -125,6 +125,7 @@ def add_norm_route(
     *,
     scale: float = 1.0,
     live: Tensor | None = None,
+    wanted: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, RowOrder]:
     """`add_rms_norm`, float32 router logits of the rounded result, `route` and `order_rows`."""
     y, residual = add_rms_norm(x, residual, weight, eps, scale=scale)
@@ -133,4 +134,7 @@ def add_norm_route(
     if router.bias is not None:
         logits += router.bias
     weights, experts = route(logits, router.gating, live=live)
+    if wanted is not None:
+        weights[wanted < 0] = 0
+        experts[wanted < 0] = -1
     return y, residual, weights, order_rows(experts, len(router.held), first=router.held.start)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from minimoe.kernels.layout.copy import WORDS
 from minimoe.kernels.norms.norm import add_rms_norm, check_gain, check_norm, rms_norm
-from minimoe.kernels.products.linear import FEW_TOKENS, linear
+from minimoe.kernels.products.linear import linear
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.runtime.checks import FLOATS, activation_types, check, require, vector_bytes
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
@@ -30,7 +30,7 @@ def route(logits: Tensor, gating: Gating, *, live: Tensor | None = None) -> tupl
     check("logits", logits, FLOATS, (None, None), logits.device, strided=True)
     _check_gating(gating, logits.shape[1] - gating.gated_shared, live, logits.device)
     divert_cpu(logits)
-    return _route(logits, None, gating, live)
+    return _route(logits, None, gating, live, None)
 
 
 @operator
@@ -88,12 +88,14 @@ def add_norm_route(
     *,
     scale: float = 1.0,
     live: Tensor | None = None,
+    wanted: Tensor | None = None,
     prefetch: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, RowOrder]:
     """`add_rms_norm`, the router's logits in float32, `route` and `order_rows`: one launch for few tokens.
 
-    Returns the normed rows, the new residual, the experts' weights and the order. `prefetch` covers the
-    norm's weight and the router.
+    Returns the normed rows, the new residual, the experts' weights and the order. A token for which the int32
+    `wanted` is negative takes no expert, like one past `live`. `prefetch` covers the norm's weight and the
+    router.
     """
     gating, held, device, types = router.gating, router.held, x.device, activation_types(x)
     check("x", x, types, (None, None), device, strided=True)
@@ -103,6 +105,7 @@ def add_norm_route(
     check("router.bias", router.bias, types, (count,), device)
     check_gain("router.norm", router.norm, weight)
     _check_gating(gating, router.experts, live, device)
+    check("wanted", wanted, torch.int32, (tokens,), device)
     _check_held("router.held", len(held) if held.step == 1 else 0)
     divert_cpu(x)
 
@@ -115,8 +118,8 @@ def add_norm_route(
     if not few or width > 4096 or vector_bytes(x, residual, weight, router.norm) < 16:
         y, total = add_rms_norm(x, residual, weight, eps, scale=scale)
         seen = y if router.norm is None else rms_norm(total, router.norm, eps)
-        logits = _logits(seen, router.weight)
-        weights, experts = _route(logits, router.bias, gating, live)
+        logits = linear(seen, router._padded, out_dtype=torch.float32, prefetch=True)[:, :count]
+        weights, experts = _route(logits, router.bias, gating, live, wanted)
         return y, total, weights, order_rows(experts, len(held), first=held.start)
 
     y, total = x.new_empty(x.shape), x.new_empty(x.shape)
@@ -132,26 +135,20 @@ def add_norm_route(
         grid,
         256,
         *(jit.rows(x), jit.rows(residual), weight, jit.rows(y), jit.rows(total), float(scale), float(eps)),
-        *(router.weight, router.bias, _options(gating, live), logits, weights, experts),
+        *(router.weight, router.bias, _options(gating, live, wanted), logits, weights, experts),
         *(held.start, pointers, router._arrivals, prefetch, router.norm),
     )
     return y, total, weights, order
 
 
-def _logits(x: Tensor, weight: Tensor) -> Tensor:
-    """cuBLAS is several times slower unless the result's rows are aligned, which a shared gate's are not."""
-    if len(x) <= FEW_TOKENS or x.is_meta:
-        return linear(x, weight, out_dtype=torch.float32, prefetch=True)
-    padded = x.new_empty(len(x), -(-len(weight) // 8) * 8, dtype=torch.float32)
-    return torch.mm(x, weight.T, out_dtype=torch.float32, out=padded[:, : len(weight)])
-
-
-def _route(logits: Tensor, bias: Tensor | None, gating: Gating, live: Tensor | None) -> tuple[Tensor, Tensor]:
+def _route(
+    logits: Tensor, bias: Tensor | None, gating: Gating, live: Tensor | None, wanted: Tensor | None
+) -> tuple[Tensor, Tensor]:
     weights, experts = _empty_choices(logits, gating)
     kernel = jit.Kernel(
         "routing/top_k.cu", f"route<{jit.ctype(logits.dtype)}, {_gate(gating, logits.shape[1])}>"
     )
-    arguments = (jit.rows(logits), bias, _options(gating, live), weights, experts, len(logits))
+    arguments = (jit.rows(logits), bias, _options(gating, live, wanted), weights, experts, len(logits))
     jit.launch(kernel, logits.device, -(-len(logits) // 4), 128, *arguments)
     return weights, experts
 
@@ -169,9 +166,9 @@ def _gate(g: Gating, logits: int) -> str:
     return f"Gating<{', '.join(str(int(number)) for number in (*rule, g.gated_shared))}>"
 
 
-def _options(gating: Gating, live: Tensor | None) -> bytes:
-    bias, count, scales = map(jit.pointer, (gating.bias, live, gating.expert_scales))
-    return struct.pack("QQfiQ", bias, count, gating.scale, gating.renormalize, scales)
+def _options(gating: Gating, live: Tensor | None, wanted: Tensor | None) -> bytes:
+    bias, count, *more = map(jit.pointer, (gating.bias, live, gating.expert_scales, wanted))
+    return struct.pack("QQfiQQ", bias, count, gating.scale, gating.renormalize, *more)
 
 
 def _empty_choices(x: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:

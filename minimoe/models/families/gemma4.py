@@ -34,14 +34,22 @@ class GemmaLayer(Layer):
     dense: MLP
     branch_norms: Tensor  # [3, hidden]: on the experts' result, on the dense one's, and on their sum
 
-    def __call__(self, x: Tensor, residual: Tensor, cache: Tensor, plan: Any, live: Tensor) -> Ending:
+    def __call__(
+        self, x: Tensor, residual: Tensor, cache: Tensor, plan: Any, live: Tensor, wanted: Tensor | None
+    ) -> Ending:
         x = self.sum(self.mixer(x, cache, plan))
         x, residual = kernels.add_rms_norm(
             x, residual, *self.dense_norm, pre_norm=self.mixed_norm, prefetch=True
         )
         dense = self.sum(self.dense(x))  # [tokens, hidden]
         x, _, weights, order = kernels.add_norm_route(
-            residual, None, *self.feed_forward_norm, self.feed_forward.router, live=live, prefetch=True
+            residual,
+            None,
+            *self.feed_forward_norm,
+            self.feed_forward.router,
+            live=live,
+            wanted=wanted,
+            prefetch=True,
         )
         [choices] = self.feed_forward(x, weights, order)
         join = partial(kernels.join_branches, scale=self.scale, prefetch=True)
