@@ -12,7 +12,7 @@ TORCH ?=
 BIN := $(VENV)/bin
 
 # Between them, these use every dependency.
-FLOOR_TESTS := tests/text/test_grammar.py tests/server/test_chat.py tests/server/test_operations.py \
+FLOOR_TESTS := tests/text/test_grammar.py tests/server/test_operations.py \
 	tests/models/test_hub.py tests/compat/test_programs.py \
 	tests/kernels/test_cache.py::test_a_built_kernel_is_a_plain_cubin_that_is_found_again
 

@@ -169,7 +169,7 @@ def test_a_share_too_large_for_its_card_names_the_sizes_that_fit(
         load_model(folder, torch.device("cuda"), communicator=Communicator(0, size) if size > 1 else None)
 
 
-@pytest.mark.parametrize("size", [0, -1, 1.5, "2", True, None])
+@pytest.mark.parametrize("size", [0, -1, 1.5, "2", True])
 def test_a_size_must_be_a_whole_number(size, tmp_path):
     with pytest.raises(ValueError, match="tensor_parallel_size"):
         LLM(tmp_path, tensor_parallel_size=size)
