@@ -46,6 +46,17 @@ class Scores(Sequence[Any]):
             self._top_ids.extend(chain.from_iterable(top_ids))
             self._top_logprobs.extend(chain.from_iterable(top_logprobs))
 
+    def prefix(self, count: int) -> "Scores":
+        """The first `count` entries, without unpacking them."""
+        part = Scores()
+        part._token_ids = self._token_ids[:count]
+        part._logprobs = self._logprobs[:count]
+        part._ranks = self._ranks[:count]
+        part._starts = self._starts[: count + 1]
+        part._top_ids = self._top_ids[: self._starts[count]]
+        part._top_logprobs = self._top_logprobs[: self._starts[count]]
+        return part
+
     def __len__(self) -> int:
         return len(self._ranks)
 

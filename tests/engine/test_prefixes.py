@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from itertools import groupby
 
 import pytest
 
@@ -53,6 +54,16 @@ def test_those_who_wait_for_an_aborted_request_still_share():
     assert engine.scheduler.stats().waiting == 3
     engine.scheduler.abort(0)
     assert len(engine.drain()) == 3 and computed(engine) == 64 + 3
+
+
+def test_decoding_rows_with_a_common_prefix_are_neighbours():
+    engine = FakeEngine(pages=200, budget=64, overlap=False)
+    requests = [engine.add(n, [*text(n % 3, 70), n], SamplingParams(max_tokens=20)) for n in range(8)]
+    for _ in range(10):
+        engine.step()
+    documents = {request.slot: request.id % 3 for request in requests}
+    rows = [documents[slot] for slot in engine.runner.steps[-1].slots]
+    assert len(rows) == 8 and len(list(groupby(rows))) == 3
 
 
 def test_only_equal_salts_share():

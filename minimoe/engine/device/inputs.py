@@ -92,7 +92,7 @@ class Inputs:
         host = pinned.numpy()
         host[: before + layout.sources.start] = 0
         host[before + layout.sources.start :] = -1
-        forward = ForwardInputs(*[host[before:][part] for part in layout])
+        forward = ForwardInputs._make(map(host[before:].__getitem__, layout))
         if step.pages:
             self._fill_pages(forward, step)
         if self._has_states:
@@ -166,9 +166,9 @@ class Inputs:
         to.slots[:rows] = slots
         to.positions[:tokens] = positions = self._counting[:tokens] + (lengths - ends).repeat(counts)
         to.picks[ends[: step.sampled] - 1] = self._counting[: step.sampled]
-        page, offset = np.divmod(positions, PAGE_SIZE)
-        pages = self._host_tables[:, slots.repeat(counts), page]
-        to.locations.reshape(self._tables, -1)[:, :tokens] = pages * PAGE_SIZE + offset
+        entries = (slots * self._host_tables.shape[2]).repeat(counts) + positions // PAGE_SIZE
+        pages = self._host_tables.reshape(self._tables, -1).take(entries, axis=1)
+        to.locations.reshape(self._tables, -1)[:, :tokens] = pages * PAGE_SIZE + (positions & (PAGE_SIZE - 1))
         decoding = tokens - len(step.tokens)
         to.sources[:decoding] = slots[:decoding]
         if step.tokens:

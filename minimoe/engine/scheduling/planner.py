@@ -1,5 +1,6 @@
 """Decides what each step computes: who runs, who waits and who makes room."""
 
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from minimoe.engine.scheduling.waiting import Waiting
 # Finding a hit costs the host time and the budget nothing. These keep a step's lookups to about 20 ms.
 _LOOKUP_TOKENS = 2**20
 _LEAST_LOOKUP = 256
+_by_prefix = attrgetter("prefix_key")
 
 
 @dataclass(slots=True)
@@ -52,6 +54,7 @@ class Planner:
         self._sharing = Sharing(self.cache)
         self._running: dict[int, Request] = {}  # oldest first
         self._prompting: dict[int, Request] = {}  # those of them that are not decoding yet
+        self._decoding: list[Request] = []  # the others; the kernels read neighbours' common pages once
         self._crowded = False  # whether the last step lacked a slot or pages, while a client had no row in it
 
     @property
@@ -91,6 +94,10 @@ class Planner:
                 self.cache.advance(request.lease, request.computed)
                 if request.computed == request.last_computed:
                     self._release(request)
+        for request in plan.requests[plan.decoding : plan.step.sampled]:
+            if request.slot >= 0:
+                request.prefix_key = request.lease.prefix_key()
+                insort(self._decoding, request, key=_by_prefix)
 
     def _displace(self, plan: Plan) -> None:
         """A client that has most of the running requests gives one up for a client that has none."""
@@ -104,24 +111,20 @@ class Planner:
 
     def _add_decoding(self, plan: Plan) -> None:
         size = self.cache.paging.hash_size
-        for request in list(self._running.values()):
-            if request.decoding and (request.computed % size or self._make_room(plan, request)):
-                request.computed += 1
-                plan.requests.append(request)
+        for request in [request for request in self._decoding if request.computed % size == 0]:
+            # For one more page, the newest requests are preempted, which may reach this one.
+            while request.slot >= 0 and not self.cache.grow(
+                request.lease, request.computed + 1, plan.step, request.slot
+            ):
+                self._preempt(plan, next(reversed(self._running.values())))
+        plan.requests = self._decoding.copy()
+        for request in plan.requests:
+            request.computed += 1
         step = plan.step
         plan.decoding = plan.tokens = step.sampled = len(plan.requests)
         step.slots = [request.slot for request in plan.requests]
         step.lengths = [request.computed for request in plan.requests]
         step.counts = [1] * plan.decoding
-
-    def _make_room(self, plan: Plan, request: Request) -> bool:
-        """Find pages for one more token, preempting the newest requests. False if that reached this one."""
-        while not self.cache.grow(request.lease, request.computed + 1, plan.step, request.slot):
-            newest = next(reversed(self._running.values()))
-            self._preempt(plan, newest)
-            if newest is request:
-                return False
-        return True
 
     def _add_prompts(self, plan: Plan) -> None:
         """Go through the prompts that have begun and those that wait, in the order that they are due."""
@@ -216,7 +219,6 @@ class Planner:
         step.lengths.append(end)
         step.tokens += request.tokens[start:end]
         if end == len(request.tokens):
-            request.decoding = True
             step.sampled += 1
             del self._prompting[request.id]
 
@@ -233,5 +235,8 @@ class Planner:
             self._free_slots.append(request.slot)
             del self._running[request.id]
             self._prompting.pop(request.id, None)
+            if request.prefix_key is not None:
+                start = bisect_left(self._decoding, request.prefix_key, key=_by_prefix)
+                del self._decoding[self._decoding.index(request, start)]
+                request.prefix_key = None
             request.slot = -1
-            request.decoding = False

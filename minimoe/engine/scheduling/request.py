@@ -25,7 +25,6 @@ class Request:
     slot: int = -1  # while it is not running
     computed: int = 0  # tokens that are in the cache once the enqueued steps have run
     last_computed: int  # no step reads an answer's last token
-    decoding: bool = False  # whether its next input is the slot's last sampled token
     plain: bool  # without penalties, masks and logprobs
     done: bool = False
     id: int
@@ -47,6 +46,7 @@ class Request:
     client: Hashable
     due: float = 0.0  # on the clock of `Waiting`
     awaited: int = 0  # the hit that it was last held back for
+    prefix_key: bytes | None = None  # while it is decoding
     started: bool = False
     added_at: float = field(default_factory=time.perf_counter)
     queue_seconds: float = 0.0

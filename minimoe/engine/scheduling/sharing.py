@@ -6,7 +6,6 @@ earlier pages before they wait for the step's writes.
 
 from collections.abc import Iterable
 
-from minimoe.engine.outputs import Scores
 from minimoe.engine.scheduling.cache import Cache
 from minimoe.engine.scheduling.request import Request
 
@@ -66,7 +65,7 @@ def _end_wait(request: Request, other: Request) -> bool:
         if other.computed >= request.awaited:
             return True
     elif len(other.scores) > request.awaited:
-        request.scores = Scores(other.scores[: request.awaited + 1])
+        request.scores = other.scores.prefix(request.awaited + 1)
         request.scored = request.awaited
         return True
     elif other.scored >= request.awaited and not other.done:  # the scores are on their way

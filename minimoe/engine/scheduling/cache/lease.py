@@ -7,6 +7,8 @@ from hashlib import sha256
 
 import numpy as np
 
+_KEY_HASHES = (16, 64, 256, 1024, 4096)  # a prefix of fewer pages is hardly worth reading once
+
 
 @dataclass(slots=True)
 class Lease:
@@ -54,6 +56,10 @@ class Lease:
             other.tokens, np.uint32, length
         )
         return int(differs.argmax()) if differs.any() else length
+
+    def prefix_key(self) -> bytes:
+        """Sorting by this puts leases with a long common prefix side by side."""
+        return b"".join(self.hashes[count - 1][:4] for count in _KEY_HASHES if count <= len(self.hashes))
 
     def mark(self, length: int) -> None:
         if length and length not in self.landmarks:
