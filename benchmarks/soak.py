@@ -1,4 +1,4 @@
-"""Wear a server down: a third of the clients leave at random, and a tenth send bad input.
+"""Wear a server down: a third of the clients leave at random, a tenth send bad input, and a few are huge.
 
     python -m benchmarks.soak [--requests 10000]          # a small random model on the CPU
     python -m benchmarks.soak CHECKPOINT --minutes 5      # gpt-oss, with no tokenizer, on the GPU
@@ -9,6 +9,7 @@ is not given back, memory that grows, or a run with no preemption. Each tenth pr
 
 import argparse
 import asyncio
+import io
 import json
 import random
 import subprocess
@@ -25,18 +26,21 @@ import aiohttp
 import psutil
 
 from benchmarks.serving_tools import ServerProcess, add_stand_in_tokenizer, read_metrics, serving
+from minimoe.server import bounds
 from tests.checkpoints import write_checkpoint
 
 
 class Load(NamedTuple):
     device: str
     clients: int
-    scale: int  # of the lengths of prompts and answers
+    scale: int  # of the lengths of prompts
+    answers: tuple[int, ...]  # one of these is the most tokens that a request may ask for
     slots: int
     cache_tokens: int
 
 
-SMALL, LARGE = Load("cpu", 64, 1, 32, 1280), Load("cuda", 192, 12, 256, 32768)
+SMALL = Load("cpu", 64, 1, (1, 2, 4, 12), 32, 1280)
+LARGE = Load("cuda", 192, 12, (48, 96, 96, 384), 256, 32768)
 PATIENCE_SECONDS = 120
 GROWTH_MIB = 16  # allowed to each process, and to the GPU, over the second half
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
@@ -46,25 +50,45 @@ OPTIONS: list[dict[str, Any]] = [
     *({"repetition_penalty": 1.2}, {"logit_bias": {"7": 5}}, {"structured_outputs": {"json": SCHEMA}}),
 ]
 MISTAKES: list[dict[str, Any]] = [
-    *({"temperature": -1}, {"max_tokens": 10**6}, {"n": 0}, {"model": "other"}, {"stop": [1]}),
+    *({"temperature": -1}, {"model": "other"}, {"top_p": 2}),  # the Messages API knows only these three
+    *({"max_tokens": 10**6}, {"n": 0}, {"stop": [1]}),
     *({"logit_bias": {"9999999": 1}}, {"structured_outputs": {"regex": "("}}, {"best_of": 3}),
 ]
+HUGE_SHARE = 0.002
+HUGE: list[dict[str, Any]] = [
+    {"prompt": ["a"] * 4, "n": 8, "stop_token_ids": [5] * bounds.TOKEN_IDS},
+    {"prompt": ["a"] * 128, "max_tokens": 1, "logit_bias": dict.fromkeys(range(250), -100)},
+    {"stop": [f"{' a' * 500}{i}" for i in range(bounds.STOP_STRINGS)], "max_tokens": 64},
+    {"prompt": [7] * 200, "prompt_logprobs": 128, "n": 4, "stream": True},
+    {"logprobs": 128, "n": 16, "max_tokens": 32},
+    {"unknown": [[]] * (bounds.CONTAINERS - 8)},
+]
+TOO_HUGE: list[dict[str, Any]] = [
+    {"prompt": " abc" * 4_000_000},
+    {"stop_token_ids": [5] * (bounds.TOKEN_IDS + 1)},
+    {"unknown": [[]] * 5_000_000},
+    {"stop": ["a"] * (bounds.STOP_STRINGS + 1)},
+    {"prompt": ["a"] * 2048, "logprobs": 128, "max_tokens": 200},
+]
+HUGE_BODIES = [(json.dumps({"prompt": "a"} | fields), fields in TOO_HUGE) for fields in HUGE + TOO_HUGE]
 
 
-def draw_request(draw: random.Random, words: list[str], scale: int) -> tuple[str, dict[str, Any]]:
+def draw_request(draw: random.Random, words: list[str], load: Load) -> tuple[str, dict[str, Any]]:
+    scale = load.scale
     shared = words[: draw.choice([0, 64 * scale])]
     text = "".join(shared + draw.choices(words, k=draw.randint(1, 40 * scale)))
     bodies = {
         "/v1/completions": {"prompt": [text] * draw.randint(1, 2), "logprobs": draw.choice([None, 2])},
         "/v1/chat/completions": {"messages": [{"role": "user", "content": text}], "n": draw.randint(1, 2)},
         "/v1/responses": {"input": text, "tools": [TOOL], "tool_choice": draw.choice(["auto", "required"])},
+        "/v1/messages": {"messages": [{"role": "user", "content": text}], "tools": [{"name": "check"}]},
     }
     path = draw.choice(list(bodies))
     common = {
-        "max_tokens": draw.randint(1, draw.choice([4, 8, 8, 32]) * scale),
+        "max_tokens": draw.randint(1, draw.choice(load.answers)),
         "stream": draw.random() < 0.6,
     }
-    if path == "/v1/chat/completions" and draw.random() < 0.01:  # these outgrow the cache, and are preempted
+    if path == "/v1/chat/completions" and draw.random() < 0.002:  # these outgrow the cache: preemption
         return path, bodies[path] | common | {"n": min(24 * scale, 128), "max_tokens": 96, "ignore_eos": True}
     return path, bodies[path] | common | draw.choice(OPTIONS)
 
@@ -74,21 +98,32 @@ async def one_client(
 ) -> str:
     role = draw.random()
     bad, leaves = role < 0.1, role > 2 / 3
-    data = json.dumps(body | draw.choice(MISTAKES) if bad else body)
+    mistakes = MISTAKES[:3] if path == "/v1/messages" else MISTAKES
+    data = json.dumps(body | draw.choice(mistakes) if bad else body)
+    headers = {}
     if bad and draw.random() < 0.2:
         data = data[: draw.randrange(len(data))]
+    if is_huge := draw.random() < HUGE_SHARE:
+        path = "/v1/completions"
+        data, bad = draw.choice(HUGE_BODIES)
+    elif bad and draw.random() < 0.01:
+        headers["Padding"] = "a" * bounds.HEAD_BYTES
     try:
         async with asyncio.timeout(draw.uniform(0, typical) if leaves else PATIENCE_SECONDS):
-            async with session.post(path, data=data) as response:
+            async with session.post(
+                path, data=io.BytesIO(data.encode()) if is_huge else data, headers=headers
+            ) as response:
                 reply = await response.read()
     except TimeoutError:
         return "left" if leaves else "FAILED: hung"
+    except aiohttp.ClientError as failure:  # a connection that is closed on unread headers may be reset
+        return "refused" if headers else f"FAILED: {failure!r}"
     if bad and 400 <= response.status < 500:
-        return "refused"
+        return "huge, refused" if is_huge else "refused"
     error = reply.partition(b'"error":{')[2]
     if bad or error or response.status != 200:
         return f"FAILED: request to {path}: {response.status} {(error or reply)[:300]!r}"
-    return "answered"
+    return "huge, answered" if is_huge else "answered"
 
 
 async def run_clients(url: str, load: Load, numbers: Iterator[int], words: list[str]) -> Counter[str]:
@@ -99,7 +134,7 @@ async def run_clients(url: str, load: Load, numbers: Iterator[int], words: list[
         nonlocal typical
         for number in numbers:
             start, draw = time.monotonic(), random.Random(number)
-            outcome = await one_client(session, draw, *draw_request(draw, words, load.scale), typical)
+            outcome = await one_client(session, draw, *draw_request(draw, words, load), typical)
             outcomes[outcome] += 1
             if outcome == "answered":
                 typical += 0.1 * ((time.monotonic() - start) / 2 - typical)
@@ -127,6 +162,7 @@ def settle(server: ServerProcess, load: Load) -> dict[str, float]:
     deadline = time.monotonic() + 10
     while any(map((metrics := read_metrics(server.url)).get, held)) and time.monotonic() < deadline:
         time.sleep(0.1)
+    time.sleep(3)  # for freed memory to go back to the system
     http = psutil.Process(server.process.pid)
     state = {name: metrics[name] for name in (*held, "generated_tokens_total", "preemptions_total")}
     state["http_mib"] = http.memory_info().rss >> 20
@@ -162,7 +198,7 @@ def main() -> int:
     args = parser.parse_args()
     load = LARGE if args.checkpoint else SMALL
     flags = f"--device={load.device} --max-num-seqs={load.slots} --kv-cache-tokens={load.cache_tokens}"
-    flags += f" --max-model-len={256 * load.scale}"
+    flags += f" --max-model-len={256 * load.scale} --disable-log-requests --disable-log-stats"
     outcomes: Counter[str] = Counter()
     numbers, states = count(), []
     with tempfile.TemporaryDirectory() as weights, tempfile.TemporaryDirectory() as model:

@@ -30,6 +30,7 @@ class Choice:
     prompt: Prompt
     params: SamplingParams
     _eos_ids: Collection[int]
+    _stop_ids: frozenset[int]
     _reader: ReplyReader | None
     _parallel_calls: bool
     custom_tools: Collection[str]  # whose calls have an input in place of arguments
@@ -104,7 +105,7 @@ class Choice:
         ids = output.token_ids
         last = ids[-1] if ids and output.finish_reason == "stop" else None
         at_eos = last in self._eos_ids
-        at_stop_token = not at_eos and last in (self.params.stop_token_ids or ())
+        at_stop_token = not at_eos and last in self._stop_ids
         if reader := self._reader:
             read = self._read(reader, ids[:-1] if at_eos or at_stop_token else ids)  # neither is text
             if self.finish_reason:

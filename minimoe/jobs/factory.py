@@ -107,6 +107,7 @@ class JobFactory:
         if stops and stops.engine_ids != params.stop_token_ids:
             params = replace(params, stop_token_ids=stops.engine_ids)
         eos_ids = () if params.ignore_eos else self.limits.eos_token_ids
+        stop_ids = frozenset(params.stop_token_ids or ())
         read = partial(CustomReader, names=chat.custom_tools) if chat.custom_tools else ReplyReader
         choices = []
         for index, (prompt, _) in enumerate(product(prompts, range(params.n))):
@@ -114,7 +115,9 @@ class JobFactory:
             if form and stops and params.detokenize:
                 reader = read(form.parser(prompt.ids, params, by_name, continues), stops)
             choices.append(
-                Choice(index, prompt, params, eos_ids, reader, chat.parallel_calls, chat.custom_tools)
+                Choice(
+                    index, prompt, params, eos_ids, stop_ids, reader, chat.parallel_calls, chat.custom_tools
+                )
             )
         job = Job(prompts, params, choices, finds_calls=bool(functions))
         if form and (params.structured_outputs or binds_calls):
