@@ -163,6 +163,14 @@ def test_reasoning_and_calls_come_apart_and_stop_strings_skip_the_reasoning(llm,
     ]
 
 
+def test_a_custom_tool_gets_its_input_as_text(llm, folder, monkeypatch):
+    dictate(monkeypatch, folder, '<tool_call>{"name": "sh", "arguments": {"input": "a\\nb"}}</tool_call></s>')
+    output = answer(llm, HELLO, ROOMY, tools=[{"type": "custom", "custom": {"name": "sh"}}])
+    assert output.tool_calls == [
+        {"id": "call_0", "type": "custom", "custom": {"name": "sh", "input": "a\nb"}}
+    ]
+
+
 def test_no_stop_string_spans_a_call(llm, folder, monkeypatch):
     dictate(monkeypatch, folder, 'X<tool_call>{"name": "weather"}</tool_call>YXYZ</s>')
     output = answer(llm, HELLO, replace(ROOMY, stop="XY"), tools=TOOLS)

@@ -18,7 +18,7 @@ VALUES = 1 << 22
 
 # A field
 NAME_LENGTH = 1024  # characters of any string that is not text for the model
-ITEMS = 8192  # of any other list or map: messages, their parts, documents
+ITEMS = 32768  # of any other list or map: messages, their parts, documents
 TOKEN_IDS = 1 << 19  # of a list or map that picks from the vocabulary: twice the largest one
 CHOICES = 128  # n
 STOP_STRINGS = 256
@@ -31,11 +31,11 @@ SEQUENCES = 2048  # prompts times n
 PROMPT_TOKENS = 1 << 22  # of all its prompts
 TOKENIZED = 1 << 20  # tokens from /tokenize or to /detokenize, unless the context is longer
 TOKENIZED_LENGTH = 4 << 20  # characters of a prompt for /tokenize
-DECODED_BYTES = 32 << 20  # of the text that its token ids spell, for /detokenize and echo
+DECODED_BYTES = 64 << 20  # of the text that /detokenize or echo gives back
 REPLY_ENTRIES = 1 << 23  # tokens and logprobs, in a reply that is not streamed or about the prompts
 UNREAD_BYTES = 32 << 20  # of memory, for what a stream has not sent because the socket is full
 
 # All requests together
 OPEN_SEQUENCES = 16384  # running and queued
-ARRIVING_BYTES = 1 << 30  # of the bodies that are arriving or waiting to be tokenised
+ARRIVING_BYTES = 1 << 30  # of the bodies that are arriving or waiting for a thread
 HELD_BYTES = 4 << 30  # of memory, for the bodies, prompts and unsent replies of those in the engine

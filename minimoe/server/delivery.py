@@ -73,7 +73,7 @@ class _Reply:
                 await self._send(
                     {"type": "http.response.body", "body": data or writer.keep_alive, "more_body": True}
                 )
-            data = b"".join(map(writer.update, await generation.news()))
+            data = writer.updates(await generation.news())
         data += writer.failure(generation.error) if generation.error else writer.closing()
         await self._send({"type": "http.response.body", "body": await self._fill_holes(data)})
 

@@ -62,7 +62,11 @@ class Intake:
             self._arriving_bytes -= len(data)
 
     async def build_grammar(self, client: Client, build: Callable[[], str]) -> str:
-        return await _run(self._grammars, client, build)
+        self._arriving_bytes += client.weight
+        try:
+            return await _run(self._grammars, client, build)
+        finally:
+            self._arriving_bytes -= client.weight
 
     async def _receive(self, receive: Receive, data: bytearray) -> None:
         try:

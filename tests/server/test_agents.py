@@ -26,6 +26,7 @@ from tests.text.writing import THOUGHTS, write_calls
 COMPLETIONS, CHAT, RESPONSES = BODIES
 MESSAGES = "/v1/messages"
 CONVERSING = [CHAT, RESPONSES, MESSAGES]
+EVENT = TypeAdapter(ResponseStreamEvent)
 OSLO = {"city": "Oslo"}
 FUNCTION = {"type": "function", **WEATHER}
 NAMESPACE = {"type": "namespace", "name": "mcp__sky", "description": "About the sky.", "tools": [FUNCTION]}
@@ -61,7 +62,7 @@ def final_output(server, **fields):
     """The items of a streamed response, whose events all have the SDK's types and add up to them."""
     stream = events(server.post(RESPONSES, stream=True, **fields))
     for event in stream:
-        TypeAdapter(ResponseStreamEvent).validate_python(event)
+        EVENT.validate_python(event)
     [item] = stream[-1]["response"]["output"]
     assert "".join(event.get("delta", "") for event in stream) == item.get("input", item.get("arguments"))
     return item

@@ -16,6 +16,7 @@ from minimoe.engine.outputs import Scores, TokenLogprobs
 from minimoe.server import bounds, dispatch, json_body
 from minimoe.server.apis.encoder import Encoder
 from minimoe.server.apis.schema import List, Map, Schema
+from minimoe.server.apis.writer import Writer
 from minimoe.server.app import POST_ROUTES
 from tests.server.scripted import BODIES, CONTEXT, QUESTION, events, open_request, wait_for
 
@@ -103,7 +104,17 @@ def test_limits_on_what_a_request_expands_to(scripted, monkeypatch):
     monkeypatch.setattr(bounds, "PROMPT_TOKENS", 8)
     assert "limit of 8 bytes" in server.post("/detokenize", tokens=[257] * 3).text
     assert "limit of 8 bytes" in server.post(COMPLETIONS, prompt=[257] * 3, echo=True).text
+    assert "limit of 8 bytes" in server.post(COMPLETIONS, prompt="a", n=3, echo=True).text
     assert "limit of 8 tokens" in server.post(COMPLETIONS, prompt=["abcd"] * 2).text
+
+
+def test_continuous_usage_is_summed_once_a_step_not_once_a_chunk(scripted, monkeypatch):
+    sums, counts = [], Writer._token_counts
+    monkeypatch.setattr(Writer, "_token_counts", lambda writer: sums.append(1) or counts(writer))
+    chunks = events(
+        scripted().post(CHAT, n=100, stream=True, stream_options={"continuous_usage_stats": True})
+    )
+    assert chunks[-1]["usage"]["completion_tokens"] == 600 and len(sums) < 10
 
 
 def depth_and_containers(value):

@@ -12,6 +12,7 @@ from tests.text.writing import THOUGHTS, write_calls
 
 PATH = "/v1/messages"
 WEATHER = {"name": "weather", "description": "The weather in a city", "input_schema": CITY}
+EVENT = TypeAdapter(RawMessageStreamEvent)
 OSLO = ("weather", {"city": "Oslo"})
 ASK = {"model": "model", "max_tokens": 1000}
 THINK = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
@@ -63,7 +64,7 @@ def test_the_events_are_complete_and_have_the_sdks_types(scripted, per_step):
     server.engine.tokens_per_step = per_step
     fields = THINK | {"tools": [WEATHER]}
     response = server.post(PATH, stream=True, **fields)
-    stream = [TypeAdapter(RawMessageStreamEvent).validate_python(event) for event in events(response)]
+    stream = [EVENT.validate_python(event) for event in events(response)]
     assert [line[7:] for line in response.text.split("\n") if line[:7] == "event: "] == [
         e.type for e in stream
     ]

@@ -57,14 +57,14 @@ class ServedModel(JobFactory):
                 return ids
         raise ValueError(f"the text is over the limit of {self.longest_text} tokens")
 
-    def decode(self, sequences: list[list[int]], skip_special_tokens: bool) -> list[str]:
+    def check_spelled(self, sequences: list[list[int]], repeats: int = 1) -> None:
         counts = Counter(token for ids in sequences for token in ids)
-        if (
-            sum(len(self.tokenizer.token_bytes(token)) * n for token, n in counts.items())
-            > bounds.DECODED_BYTES
-        ):
-            raise ValueError(f"the tokens spell more than the limit of {bounds.DECODED_BYTES} bytes")
-        return self.tokenizer.backend.decode_batch(sequences, skip_special_tokens)  # lets other threads run
+        size = sum(len(self.tokenizer.token_bytes(token)) * count for token, count in counts.items())
+        if size * repeats > bounds.DECODED_BYTES:
+            raise ValueError(f"the reply's text would be over the limit of {bounds.DECODED_BYTES} bytes")
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        return self.tokenizer.backend.decode_batch([ids], skip_special_tokens)[0]  # lets other threads run
 
 
 def check_tool_name(name: object, where: str) -> str:

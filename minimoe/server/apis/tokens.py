@@ -54,4 +54,5 @@ def detokenize(model: ServedModel, body: DetokenizeRequest) -> bytes:
         raise ValueError(f"tokens: over the limit of {model.longest_text} entries")
     if body.tokens:
         model.limits.pack("tokens", body.tokens)
-    return orjson.dumps({"prompt": model.decode([body.tokens], skip_special_tokens=False)[0]})
+    model.check_spelled([body.tokens])
+    return orjson.dumps({"prompt": model.decode(body.tokens, skip_special_tokens=False)})

@@ -2,6 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 import orjson
 
@@ -18,7 +19,7 @@ _ids = random.Random()  # an id must be unique but opens nothing, so it is not w
 
 
 class Writer(Encoder, ABC):
-    """Gives a `reply` at once, or as a stream: `opening`, any `update`s, then `closing` or `failure`.
+    """Gives a `reply` at once, or as a stream: `opening`, any `updates`, then `closing` or `failure`.
 
     Whatever they give may have holes to `expand`.
     """
@@ -40,6 +41,9 @@ class Writer(Encoder, ABC):
 
     def opening(self) -> bytes:
         return b""
+
+    def updates(self, choices: Iterable[Choice]) -> bytes:
+        return b"".join(map(self.update, choices))
 
     @abstractmethod
     def update(self, choice: Choice) -> bytes:

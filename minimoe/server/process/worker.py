@@ -72,7 +72,8 @@ class Worker:
     def _obey(self, command: Submit | Abort) -> None:
         if isinstance(command, Abort):
             for request_id in command.request_ids:
-                self._compiling.pop(request_id, None)
+                if waiting := self._compiling.pop(request_id, None):
+                    waiting[1].cancel()  # none has begun, so all of its choices are aborted together
                 self._engine.abort(request_id)
         elif command.grammar is None:
             for request_id in command.request_ids:

@@ -3,7 +3,7 @@
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 
@@ -69,6 +69,7 @@ class ChoicesWriter(SampledWriter):
         super().__init__(model, body, job)
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model.name}
         self._chunk_head = b"data: " + self.dumps(self._head | {"object": self.chunk_object})[:-1]
+        self._chunk_tail = b',"usage":null' if body.stream_options.include_usage else b""
         self._begun: set[Choice] = set()
 
     @abstractmethod
@@ -79,11 +80,13 @@ class ChoicesWriter(SampledWriter):
         choices = entries if len(self.job.choices) > 1 else list(entries())
         return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
 
+    def updates(self, choices: Iterable[Choice]) -> bytes:
+        if self.body.stream_options.continuous_usage_stats:  # once for all, since it sums over all choices
+            self._chunk_tail = b',"usage":' + self.dumps(self._usage())
+        return b"".join(map(self.update, choices))
+
     def _chunk(self, entry: Object) -> bytes:
-        options = self.body.stream_options
-        usage = self.dumps(self._usage()) if options.continuous_usage_stats else b"null"
-        tail = b',"usage":' + usage if options.include_usage or options.continuous_usage_stats else b""
-        return b'%b,"choices":[%b]%b}\n\n' % (self._chunk_head, self.dumps(entry), tail)
+        return b'%b,"choices":[%b]%b}\n\n' % (self._chunk_head, self.dumps(entry), self._chunk_tail)
 
     def closing(self) -> bytes:
         if not self.body.stream_options.include_usage:
@@ -174,10 +177,10 @@ class CompletionWriter(ChoicesWriter):
     def __init__(self, model: ServedModel, body: CompletionRequest) -> None:
         super().__init__(model, body, completion_job(model, body))
         echoed = self.job.prompts if body.echo else []
-        decoded = model.decode(
-            [[] if prompt.text else prompt.ids for prompt in echoed], body.skip_special_tokens
-        )
-        self._echoes = [prompt.text or text for prompt, text in zip(echoed, decoded, strict=True)]
+        model.check_spelled([prompt.ids for prompt in echoed], repeats=body.n)
+        self._echoes = [
+            prompt.text or model.decode(prompt.ids, body.skip_special_tokens) for prompt in echoed
+        ]
         self._offsets: dict[Choice, _Offsets] = defaultdict(
             lambda: _Offsets(Detokenizer(model.tokenizer, body.skip_special_tokens))
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from minimoe.engine.limits import ContextLengthError
 from minimoe.jobs.job import Job
 from minimoe.server import bounds
-from minimoe.server.apis.model import ServedModel
+from minimoe.server.apis.model import ServedModel, check_tool_name
 from minimoe.server.apis.openai.translation import chat_job, flat_name
 from minimoe.server.apis.responses.schema import InputItem, ResponsesRequest
 from minimoe.server.apis.schema import Object
@@ -64,7 +64,7 @@ def _chat_tools(body: ResponsesRequest) -> tuple[list[Object], dict[str, Object]
                 raise ValueError(f"with those in namespaces, the tools are over the limit of {bounds.TOOLS}")
             fields = {key: value for key, value in member.items() if key != "type"}
             if namespace:
-                fields["name"] = flat_name(namespace, member.get("name"))
+                fields["name"] = flat_name(namespace, check_tool_name(member.get("name"), "each tool"))
                 namespaced[fields["name"]] = {"namespace": namespace, "name": member.get("name")}
             kind = "custom" if member.get("type") == "custom" else "function"
             tools.append({"type": kind, kind: fields})
@@ -76,13 +76,11 @@ def _members(tool: Object) -> Iterator[tuple[str | None, Object]]:
     if tool.get("type") != "namespace":
         yield None, tool
         return
-    name, members = tool.get("name"), tool.get("tools")
-    listed = isinstance(members, list) and all(
-        isinstance(each, dict) and each.get("name") for each in members
-    )
-    if not isinstance(name, str) or not listed:
-        raise ValueError("a namespace needs a name and a list of tools with names")
-    for i, member in enumerate(members or ()):
+    name = check_tool_name(tool.get("name"), "a namespace")
+    members = tool.get("tools")
+    if not isinstance(members, list) or not all(isinstance(member, dict) for member in members):
+        raise ValueError(f"the namespace {name} needs a list of tools")
+    for i, member in enumerate(members):
         descriptions = [tool.get("description") if i == 0 else None, member.get("description")]
         yield name, member | {"description": "\n".join(str(text) for text in descriptions if text)}
 
