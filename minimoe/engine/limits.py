@@ -24,15 +24,8 @@ class Limits:
     max_logprobs: int = 128
     eos_token_ids: tuple[int, ...] = ()
 
-    def check(self, prompt_ids: Sequence[int], params: SamplingParams) -> "array[int]":
-        """Raise `ValueError` unless the engine can run this request. Return the ids, packed."""
-        self.check_length(len(prompt_ids), params)
-        ids = self.pack("the prompt", prompt_ids)
-        self.check_params(params)
-        return ids
-
     def check_params(self, params: SamplingParams) -> None:
-        """The part of `check` that holds for any prompt."""
+        """Raise `ValueError` unless the engine can run these, with a prompt that passes the two below."""
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             if ids := getattr(params, name):
                 self.pack(name, list(ids))
@@ -58,6 +51,7 @@ class Limits:
             )
 
     def pack(self, where: str, ids: Sequence[int]) -> "array[int]":
+        """The ids in an array, if all are in the vocabulary."""
         try:
             packed = array("I", ids)
         except TypeError:

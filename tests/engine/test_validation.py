@@ -7,8 +7,13 @@ import pytest
 from minimoe.engine.limits import ContextLengthError, Limits
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams, StructuredOutputsParams
+from minimoe.engine.scheduling.request import RequestFactory
 
 LIMITS = Limits(vocab_size=100, max_model_len=20, max_logprobs=5)
+
+
+def make(prompt, params):
+    return RequestFactory(LIMITS).make(0, prompt, params)
 
 
 @pytest.mark.parametrize(
@@ -97,12 +102,12 @@ def test_a_bad_option_is_named(options):
 )
 def test_a_bad_request_is_named(prompt, params, message):
     with pytest.raises(ValueError, match=message):
-        LIMITS.check(prompt, SamplingParams(**params))
+        make(prompt, SamplingParams(**params))
 
 
 @pytest.mark.parametrize(("longest", "max_tokens"), [(4, 16), (19, None), (20, 0)])
 def test_prompt_and_answer_must_fit_the_context(longest, max_tokens):
     params = SamplingParams(max_tokens=max_tokens)
-    assert list(LIMITS.check(np.arange(longest), params)) == list(range(longest))
+    assert list(make(np.arange(longest), params).tokens) == list(range(longest))
     with pytest.raises(ContextLengthError, match=f"{longest + 1} tokens.*limit is 20"):
-        LIMITS.check([1] * (longest + 1), params)
+        make([1] * (longest + 1), params)
