@@ -25,10 +25,11 @@ from minimoe.kernels.runtime.dispatch import intercepting
 
 # Requests at once, and tokens in each prompt. The GPU's reach the tiles of small, middling and large steps.
 _LOADS = {
-    "cpu": ((1, 5), (3, 30), (10, 2)),
-    "cuda": ((1, 5), (1, 100), (3, 80), (12, 40), (48, 20), (100, 3), (200, 40), (1, 2100)),
+    "cpu": ((1, 5), (3, 60), (10, 2)),
+    "cuda": ((1, 5), (1, 100), (3, 80), (12, 40), (48, 20), (100, 3), (200, 40), (24, 700), (1, 2100)),
 }
 _ANSWER_TOKENS = 6
+_OWN_TOKENS = 40  # before these, prompts that run together are alike, and so share pages
 _CONTEXT = 4096
 _STEP_TOKENS = 8192
 _DRAWN = SamplingParams(max_tokens=_ANSWER_TOKENS, ignore_eos=True)
@@ -81,8 +82,10 @@ def _run(engine: Engine, requests: int, length: int) -> Iterator[str]:
     """Yield the error of each request that fails."""
     draw = random.Random(requests * length)
     length = min(length, engine.limits.max_model_len - _ANSWER_TOKENS)
+    vocabulary = range(engine.limits.vocab_size)
+    shared = draw.choices(vocabulary, k=max(length - _OWN_TOKENS, 0))
     for index in range(requests):
-        prompt = draw.choices(range(engine.limits.vocab_size), k=length)
+        prompt = shared + draw.choices(vocabulary, k=length - len(shared))
         engine.add(index, prompt, _SETTINGS[index % len(_SETTINGS)])
     while engine.busy:
         yield from (output.error for output in engine.step() if output.error)

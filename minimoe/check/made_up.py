@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 
 import torch
@@ -31,7 +31,8 @@ def made_up_model(folder: Path, device: torch.device, options: EngineOptions) ->
     decoder = blueprint.build(device, Split(None), fp8_activations=options.fp8_activations)
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # the engine has a stream of its own
-    return decoder, layers
+    # A last layer's experts see only the sampled tokens, so it runs once before that too.
+    return replace(decoder, layers=[*decoder.layers, replace(decoder.layers[-1])]), layers
 
 
 def _outline(part: object) -> object:
