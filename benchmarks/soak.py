@@ -34,13 +34,14 @@ class Load(NamedTuple):
     device: str
     clients: int
     scale: int  # of the lengths of prompts
+    words: int  # the most in a prompt, besides its shared prefix
     answers: tuple[int, ...]  # one of these is the most tokens that a request may ask for
     slots: int
     cache_tokens: int
 
 
-SMALL = Load("cpu", 64, 1, (1, 2, 4, 12), 32, 1280)
-LARGE = Load("cuda", 192, 12, (48, 96, 96, 384), 256, 32768)
+SMALL = Load("cpu", 64, 1, 12, (1, 1, 2, 6), 32, 1280)
+LARGE = Load("cuda", 192, 12, 480, (48, 96, 96, 384), 256, 32768)
 PATIENCE_SECONDS = 120
 GROWTH_MIB = 16  # allowed to each process, and to the GPU, over the second half
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
@@ -76,10 +77,11 @@ HUGE_BODIES = [(json.dumps({"prompt": "a"} | fields), fields in TOO_HUGE) for fi
 def draw_request(draw: random.Random, words: list[str], load: Load) -> tuple[str, dict[str, Any]]:
     scale = load.scale
     shared = words[: draw.choice([0, 64 * scale])]
-    text = "".join(shared + draw.choices(words, k=draw.randint(1, 40 * scale)))
+    text = "".join(shared + draw.choices(words, k=draw.randint(1, load.words)))
+    several = draw.choice([1, 1, 1, 2])
     bodies = {
-        "/v1/completions": {"prompt": [text] * draw.randint(1, 2), "logprobs": draw.choice([None, 2])},
-        "/v1/chat/completions": {"messages": [{"role": "user", "content": text}], "n": draw.randint(1, 2)},
+        "/v1/completions": {"prompt": [text] * several, "logprobs": draw.choice([None, 2])},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": text}], "n": several},
         "/v1/responses": {"input": text, "tools": [TOOL], "tool_choice": draw.choice(["auto", "required"])},
         "/v1/messages": {"messages": [{"role": "user", "content": text}], "tools": [{"name": "check"}]},
     }
@@ -202,7 +204,9 @@ def main() -> int:
     outcomes: Counter[str] = Counter()
     numbers, states = count(), []
     with tempfile.TemporaryDirectory() as weights, tempfile.TemporaryDirectory() as model:
-        checkpoint = args.checkpoint or write_checkpoint(weights, "gpt_oss")
+        checkpoint = args.checkpoint or write_checkpoint(
+            weights, "gpt_oss", quantization_config=None, num_local_experts=3
+        )
         words = add_stand_in_tokenizer(checkpoint, Path(model))
         with serving(model, *flags.split()) as server:
             try:
