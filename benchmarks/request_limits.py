@@ -203,7 +203,7 @@ def main() -> int:
     args = parser.parse_args()
     problems = []
     with tempfile.TemporaryDirectory() as weights, tempfile.TemporaryDirectory() as model:
-        sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT, "num_hidden_layers": 2}
+        sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT, "quantization_config": None}
         add_stand_in_tokenizer(write_checkpoint(weights, "gpt_oss", **sizes), Path(model))
         flags = ["--device=cpu", "--dtype=float32", f"--kv-cache-tokens={2 * CONTEXT}"]
         with serving(model, *flags) as server:

@@ -11,7 +11,10 @@ from minimoe.text.replies import Parser, Piece, ReplyReader, Stops
 
 _OPENING = re.compile(r'\s*\{\s*"\w+"\s*:\s*"')
 _LONGEST_OPENING = 64  # characters
-_ESCAPE = r'\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u\w{4}|\\["\\/bfnrt]'.replace(r"\w", "[0-9a-fA-F]")
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = (
+    rf'\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|\\u{_HEX}{{4}}|\\["\\/bfnrt]'  # a pair first
+)
 _STRING_PART = re.compile(rf'(?P<escape>{_ESCAPE})|[^"\\]+|.')
 _LONGEST_ESCAPE = len(r"\ud83d\ude00")
 
@@ -72,11 +75,12 @@ class CustomReader(ReplyReader):
         self._input: _Input | None = None  # of the open call, if that is a custom one
 
     def feed(self, token: int) -> list[Piece]:
-        pieces = super().feed(token)
-        return self._unwrap(pieces) if self.stop_reason is None else self._unwrap(pieces) + self._close()
+        return self._unwrap(super().feed(token))
 
     def flush(self) -> list[Piece]:
-        return self._unwrap(super().flush()) + self._close()
+        pieces = self._unwrap(super().flush()) + self._close()
+        self._names = ()  # `feed` flushes at a stop token, and must not unwrap these again
+        return pieces
 
     def _unwrap(self, pieces: list[Piece]) -> list[Piece]:
         kept: list[Piece] = []

@@ -85,5 +85,6 @@ def test_its_own_names_for_options(scripted):
     response = server.post(PATH, reasoning={"effort": "low", "summary": "auto"}, text=text).json()
     Response.model_validate(response)
     assert "Reasoning: low" in server.prompt and "Oslo" in server.engine.submits[-1].grammar
-    server.post(PATH, tools=TOOLS, tool_choice={"type": "function", "name": "weather"})
+    choice = {"type": "function", "name": "weather"}
+    assert server.post(PATH, tools=TOOLS, tool_choice=choice).json()["tool_choice"] == choice
     assert "to=functions.weather" in server.engine.submits[-1].grammar

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from minimoe.engine.outputs import Output
 from minimoe.jobs.job import Submit
-from minimoe.server.process.memory import release_memory
+from minimoe.server.process.memory import keep_releasing_memory
 from minimoe.server.process.wire import Abort, Frames, frame
 from minimoe.text.grammar import GrammarConstraint, Vocabulary
 
@@ -42,14 +42,10 @@ class Worker:
 
     def run(self) -> None:
         heartbeat_due = 0.0
-        has_worked = False
         while True:
             if self._wait_for_commands():
-                self._obey_all()
-                has_worked = True
-            elif has_worked and not self._engine.busy and not self._compiling:  # idle for a heartbeat
-                has_worked = False
-                release_memory()
+                for command in self._frames.feed(_read(self._link)):
+                    self._obey(command)
             if self._compiling:
                 self._add_compiled()
             outputs, self._refused = self._refused, []
@@ -64,10 +60,6 @@ class Worker:
         """Whether any has come, within a heartbeat at most."""
         wait = 0 if self._engine.busy else _COMPILE_POLL_SECONDS if self._compiling else HEARTBEAT_SECONDS
         return bool(select.select([self._link], [], [], wait)[0])
-
-    def _obey_all(self) -> None:
-        for command in self._frames.feed(_read(self._link)):
-            self._obey(command)
 
     def _obey(self, command: Submit | Abort) -> None:
         if isinstance(command, Abort):
@@ -139,6 +131,7 @@ def main(link: socket.socket) -> int:
     link.sendall(frame((engine.limits, engine.device.type)))
     tokenizer_json, size = next(messages)
     worker = Worker(link, engine, Vocabulary(tokenizer_json, size, engine.limits))
+    keep_releasing_memory()
     gc.freeze()  # or a full collection would walk all of torch in the middle of a step
     try:
         worker.run()

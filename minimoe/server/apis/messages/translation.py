@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import orjson
 
@@ -22,7 +23,8 @@ SIGNATURE = "minimoe:"  # followed by the thought in base64, if the block itself
 # Claude Code opens its system prompt with this line, which can differ in each request and defeat the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset")
-_MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+_OTHER_SERVERS_BLOCKS = ("redacted_thinking", "_tool_use", "_tool_result")  # how their types end
+_MODES: Object = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _BUDGETS = {"low": 4096, "medium": 16384}  # a thinking budget below which that effort is meant
 
 
@@ -52,7 +54,7 @@ def _chat(model: ServedModel, body: CountRequest) -> Chat:
     if not (body.model or "").startswith("claude-"):  # agents fall back on such names for small tasks
         model.check_name(body.model)
     reader = _Reader(body.tools)
-    system = [_BILLING_LINE.sub("", part.get("text", "")) for part in reader.parts(body.system, "system")]
+    system = [_BILLING_LINE.sub("", part) for part in reader.parts(body.system, "system")]
     messages = [{"role": "system", "content": list(filter(None, system))}] if any(system) else []
     for role, turns in groupby(enumerate(body.messages), lambda entry: entry[1].role):
         located = [(f"messages[{i}]", block) for i, turn in turns for block in _blocks(turn.content)]
@@ -66,7 +68,7 @@ def _chat(model: ServedModel, body: CountRequest) -> Chat:
         list(reader.functions.values()),
         variables,
         _effort(body),
-        tool_choice=_MODES[choice.type],  # type: ignore[arg-type]
+        tool_choice=_MODES[choice.type],
         allowed_tools=[str(choice.name)] if choice.type == "tool" else None,
         parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
         unlisted_tools=reader.deferred,
@@ -106,14 +108,9 @@ class _Reader:
         if tool.type != "custom":
             raise ValueError(f"{where} has the type {tool.type!r}: give it an input_schema instead")
         name = check_tool_name(tool.name, where)
-        examples = "".join(
-            f"\nExample: {json.dumps(each, ensure_ascii=False)}" for each in tool.input_examples or ()
-        )
-        function = {
-            "name": name,
-            "description": (tool.description or "") + examples,
-            "parameters": tool.input_schema,
-        }
+        examples = [f"Example: {json.dumps(each, ensure_ascii=False)}" for each in tool.input_examples or ()]
+        description = "\n".join([tool.description or "", *examples])
+        function = {"name": name, "description": description, "parameters": tool.input_schema}
         self.functions[name] = {"type": "function", "function": function | {"strict": tool.strict}}
         if len(self.functions) > bounds.TOOLS:
             raise ValueError(f"with those in messages, the tools are over the limit of {bounds.TOOLS}")
@@ -128,9 +125,7 @@ class _Reader:
             elif block.type == "tool_use":
                 function = {"name": block.name, "arguments": block.input}
                 message.setdefault("tool_calls", []).append({"id": block.id, "function": function})
-            elif not block.type.endswith(
-                ("redacted_thinking", "_tool_use", "_tool_result")
-            ):  # another server's
+            elif not block.type.endswith(_OTHER_SERVERS_BLOCKS):
                 message.setdefault("content", []).extend(self.parts([block], where))
         return [{"role": "assistant", **message}] if message else []
 
@@ -138,9 +133,7 @@ class _Reader:
         messages: list[Object] = []
         for where, block in blocks:
             if block.type == "tool_result":
-                parts = [_text("[The call failed.]")] * block.is_error + self.parts(
-                    block.content, where, True
-                )
+                parts = ["[The call failed.]"] * block.is_error + self.parts(block.content, where, True)
                 messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": parts})
                 continue
             if not messages or messages[-1]["role"] != role:
@@ -148,22 +141,24 @@ class _Reader:
             messages[-1]["content"] += self.parts([block], where)
         return messages
 
-    def parts(self, content: str | list[Block] | Block, where: str, in_result: bool = False) -> list[Object]:
-        parts: list[Object] = []
+    def parts(self, content: str | list[Block] | Block, where: str, in_result: bool = False) -> list[Any]:
+        """Each is text, or in a result the type of something that the model will be told was left out."""
+        parts: list[Any] = []
         for block in _blocks(content):
-            source = block.source if isinstance(block.source, Source) else Source(type="text")
+            source = block.source
             if block.type == "text":
-                parts.append(_text(block.text))
-            elif block.type in ("document", "search_result") and source.type in ("text", "content"):
-                origin = block.source if isinstance(block.source, str) else ""
-                parts += map(_text, filter(None, (block.title, origin, block.context, source.data)))
-                parts += self.parts(source.content or block.content, where, in_result)
+                parts.append(block.text)
+            elif block.type == "search_result":
+                parts += [block.title, str(source), *self.parts(block.content, where, in_result)]
+            elif isinstance(source, Source) and source.type in ("text", "content"):  # a document
+                parts += filter(None, (block.title, block.context, source.data))
+                parts += self.parts(source.content, where, in_result)
             elif block.type in ("tool_reference", "tool_addition"):
-                parts.append(_text(self._offer(block, where)))
+                parts.append(self._offer(block, where))
             elif block.type == "tool_removal":
-                parts.append(_text(f"The function {block.tool.name} can no longer be called."))
+                parts.append(f"The function {block.tool.name} can no longer be called.")
             elif in_result:
-                parts.append({"type": block.type})  # the model is told that it was left out
+                parts.append({"type": block.type})
             else:
                 raise ValueError(f"{where} has a block of type {block.type!r}: only text works")
         return parts
@@ -178,10 +173,6 @@ class _Reader:
         self._described.add(name)
         function = {key: value for key, value in self.functions[name]["function"].items() if value}
         return f"This function can now be called too: {json.dumps(function, ensure_ascii=False)}"
-
-
-def _text(text: str) -> Object:
-    return {"type": "text", "text": text}
 
 
 def _thought(signature: str) -> str:

@@ -34,7 +34,7 @@ class SampledWriter(Writer):
     def _check_size(self) -> None:
         """Refuse now what would be refused after the work. Tokens with logprobs count up to `max_tokens`."""
         params = self.job.params
-        repeats = params.n if self.streams or isinstance(self.body, CompletionRequest) else 1
+        repeats = params.n if self.streams or isinstance(self.body, CompletionRequest) else 1  # of a prompt
         each = int(self._gives_ids or getattr(self.body, "echo", False))
         each = each if params.prompt_logprobs is None else 1 + params.prompt_logprobs
         entries = repeats * each * sum(len(prompt.ids) for prompt in self.job.prompts)
@@ -130,13 +130,10 @@ class ChatWriter(ChoicesWriter):
         if first := choice not in self._begun:  # not sooner: clients time it as the first token
             self._begun.add(choice)
             role = {"role": "assistant", "content": None if self.job.finds_calls else ""}
-            data = self._chunk(
-                {"index": choice.index, "delta": role, "logprobs": None, "finish_reason": None}
-            )
+            entry = {"index": choice.index, "delta": role, "logprobs": None, "finish_reason": None}
+            data = self._chunk(entry)
         if choice.pieces or choice.finish_reason or self._has_extras or choice.logprobs:
-            entry = _entry(
-                choice, "delta", _delta(choice), self._logprobs(choice) if self.body.logprobs else None
-            )
+            entry = _entry(choice, "delta", _delta(choice), self._logprobs(choice))
             data += self._chunk(entry | self._extras(choice, first) if self._has_extras else entry)
         choice.clear()
         return data
@@ -178,9 +175,7 @@ class CompletionWriter(ChoicesWriter):
         super().__init__(model, body, completion_job(model, body))
         echoed = self.job.prompts if body.echo else []
         model.check_spelled([prompt.ids for prompt in echoed], repeats=body.n)
-        self._echoes = [
-            prompt.text or model.decode(prompt.ids, body.skip_special_tokens) for prompt in echoed
-        ]
+        self._echoes = [each.text or model.decode(each.ids, body.skip_special_tokens) for each in echoed]
         self._offsets: dict[Choice, _Offsets] = defaultdict(
             lambda: _Offsets(Detokenizer(model.tokenizer, body.skip_special_tokens))
         )
@@ -200,9 +195,8 @@ class CompletionWriter(ChoicesWriter):
     def _text_entry(self, choice: Choice, first: bool) -> Object:
         echo = self._echoes[choice.index // self.body.n] if first and self.body.echo else None
         text = (echo or "") + "".join([text for _, text in choice.pieces])
-        entry = _entry(
-            choice, "text", text, None if self.body.logprobs is None else self._logprobs(choice, echo)
-        )
+        logprobs = None if self.body.logprobs is None else self._logprobs(choice, echo)
+        entry = _entry(choice, "text", text, logprobs)
         return entry | self._extras(choice, first) if self._has_extras else entry
 
     def _logprobs(self, choice: Choice, echo: str | None) -> Object:

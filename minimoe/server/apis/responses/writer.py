@@ -130,12 +130,8 @@ class ResponsesWriter(SampledWriter):
     def _part(self, text: str) -> Object:
         if self._item["type"] == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        return {
-            "type": "output_text",
-            "text": text,
-            "annotations": [],
-            "logprobs": self._described(self._logprobs),
-        }
+        logprobs = self._described(self._logprobs)
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
     def _described(self, parts: list[Scores]) -> object:
         speller = self._speller  # not `self`, which holds the result
@@ -164,13 +160,15 @@ class ResponsesWriter(SampledWriter):
 
     def _response(self, status: str, **fields: object) -> Object:
         body = self.body
+        choice = body.tool_choice
         params = self.job.params
-        echoed = {"instructions", "metadata", "parallel_tool_calls", "tool_choice", "top_logprobs", "text"}
+        echoed = {"instructions", "metadata", "parallel_tool_calls", "top_logprobs", "text"}
         return {
             **self._head,
             **{"model": self.model.name, "status": status, "output": self._output, "store": False},
             **dict.fromkeys(("error", "incomplete_details", "usage", "instructions", "previous_response_id")),
             **body.model_dump(include=echoed, exclude_none=True, by_alias=True),
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
             "tools": body.tools,
             "truncation": body.truncation,
             "reasoning": {"effort": body.reasoning_effort, "summary": None},
