@@ -1,5 +1,6 @@
 """Reading matrices in whichever format a checkpoint stores them, and handing them to the kernels."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,17 @@ class Weights:
     quantization: Quantization
     survey: bool = False  # only checking and sizing: no device's layout, or its limits, applies
     fp8_activations: bool = False  # for the FP8 matrices whose width is whole blocks
+
+    def cache_scale(self, attention: str, kind: str) -> float:
+        """The FP8 cache's scale for "k" or "v", or 1 if none is stored. Of one for each head, the largest."""
+        keys = f"{kind}_scale", f"{kind}_proj.{kind}_scale", "kv_scale"
+        name = self.checkpoint.pick(*(f"{attention}.{key}" for key in keys))
+        shape = self.checkpoint.shape(name)
+        if shape is None or self.checkpoint.device.type == "meta":
+            return 1.0
+        scales = self.checkpoint.read(name, shape, torch.float32)
+        largest = float(scales.max()) if scales.numel() else 0.0
+        return largest if 0 < largest < math.inf else 1.0  # tools leave zeros where they did not calibrate
 
     def vector(self, name: str, size: Dim, dtype: torch.dtype | None = None) -> Tensor:
         return self.checkpoint.read(name, (size,), dtype or self.dtype)

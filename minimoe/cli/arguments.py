@@ -104,6 +104,7 @@ def _add_model_options(parser: argparse.ArgumentParser, positional: bool) -> Non
     add("--tensor-parallel-size", type=int, default=1, metavar="N", help=about)
     about = "for FP8 checkpoints on Hopper: faster long prompts, at some cost in accuracy"
     add("--fp8-activations", action="store_true", help=about)
+    add("--kv-cache-dtype", metavar="TYPE", help="fp8 halves the KV cache, at some cost in accuracy")
 
 
 def _add_text_options(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,7 @@ from minimoe.engine.options import EngineOptions
 from minimoe.jobs.source import ModelSource
 
 _log = logging.getLogger("minimoe")
+_CACHE_DTYPES = {"bfloat16": "auto", "fp8_e4m3": "fp8"}
 _DTYPES = {"bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _FLOAT16 = ("float16", "half", "fp16")
 _LENGTHS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
@@ -28,6 +29,8 @@ def translate(options: Mapping[str, Any]) -> tuple[ModelSource, EngineOptions]:
     }
     spellings: dict[str, Any] = {"device": str, "dtype": _dtype} | dict.fromkeys(_LENGTHS, _length)
     given |= {name: spell(given[name]) for name, spell in spellings.items() if name in given}
+    if "kv_cache_dtype" in given:
+        given["kv_cache_dtype"] = _CACHE_DTYPES.get(str(given["kv_cache_dtype"]), given["kv_cache_dtype"])
     if rope := {name: given.pop(name) for name in ("rope_scaling", "rope_theta") if name in given}:
         given["hf_overrides"] = {**given.get("hf_overrides", {}), **rope}
     quantization = given.pop("quantization", None)

@@ -19,6 +19,7 @@ class EngineOptions:
     max_num_batched_tokens: int | None = None  # tokens in one step
     gpu_memory_utilization: float | None = None  # the share of the card's memory that this engine may take
     kv_cache_tokens: int | None = None  # room for this many tokens in every layer
+    kv_cache_dtype: str = "auto"  # "fp8" halves the cache; "auto" is `dtype`
     enable_prefix_caching: bool = True
     tensor_parallel_size: int = 1  # processes that the model is split over, each with a GPU of its own
     fp8_activations: bool = False  # large products with FP8 weights round their input to FP8 too
@@ -31,6 +32,8 @@ class EngineOptions:
             raise ValueError(f'device must be "cuda", "cuda:N" or "cpu", not {self.device!r}')
         if self.dtype not in (None, "auto", "bfloat16", "float32"):
             raise ValueError(f'dtype must be "auto", "bfloat16" or "float32", not {self.dtype!r}')
+        if self.kv_cache_dtype not in ("auto", "fp8"):
+            raise ValueError(f'kv_cache_dtype must be "auto" or "fp8" (E4M3), not {self.kv_cache_dtype!r}')
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, 1)

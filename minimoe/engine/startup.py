@@ -86,7 +86,8 @@ def load(
     slots = min(options.max_num_seqs or slots, budget)  # a running request takes a token of every step
     ends = tuple(token for token in _end_tokens(folder, options) if 0 <= token < model.vocab_size)
     limits = Limits(model.vocab_size, length, min(Limits.max_logprobs, model.vocab_size), ends)
-    return Runner(model, StepSizes(slots, budget, padded=device.type != "cpu"), length), limits
+    cache_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else model.dtype
+    return Runner(model, StepSizes(slots, budget, padded=device.type != "cpu"), length, cache_dtype), limits
 
 
 def start(

@@ -47,6 +47,7 @@ class LLM:
         max_num_batched_tokens: int | None = None,
         gpu_memory_utilization: float | None = None,
         kv_cache_tokens: int | None = None,
+        kv_cache_dtype: str = "auto",
         enable_prefix_caching: bool = True,
         fp8_activations: bool = False,
         seed: int | None = None,

@@ -156,6 +156,7 @@ class Builder:
             clip=clip,
             gated=gated,
             keys_are_values=keys_are_values,
+            cache_scales=(self.weights.cache_scale(name, "k"), self.weights.cache_scale(name, "v")),
             communicator=self.split.communicator if qk_norm == "projection" else None,
         )
 

@@ -123,6 +123,9 @@ def attention_calls(t):
         plan = kernels.plan_attention(**step, **shape)
         options = {"value_dim": 512} if latent else {"sinks": f32(heads)}
         yield call("attention", q=meta(t, heads, size), cache=cache, plan=plan, scale=0.1, **options)
+        if size > 64:
+            narrow = meta(*cache.shape, dtype=FP8)
+            yield call("attention", q=meta(t, heads, size), cache=narrow, plan=plan, scale=0.1, **options)
 
 
 def wide_calls(t):

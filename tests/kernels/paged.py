@@ -51,9 +51,15 @@ class PagedStep:
         self.cache.masked_fill_(unused.to(device).view(-1, *[1] * len(layers), PAGE_SIZE, 1), NAN)
         self.q = randn(self.live + padding, shape.heads, shape.size, device=device, scale=sharpness)
         self.q[self.live :] = NAN
+        self.cache_scales = (1.0, 1.0)
         self.sinks = 2 + 3 * torch.randn(shape.heads, device=device) if shape.sinks else None
         gate = randn(len(self.q), shape.heads * shape.size, device=device, scale=2.0)
         self.gate = strided(gate) if shape.gated else None
+
+    def to_fp8(self):
+        self.cache = (self.cache.float() * 32).to(torch.float8_e4m3fn)
+        self.cache_scales = (1 / 32, 1 / 32 if self.shape.latent else 0.3)
+        return self
 
     def share(self, row, other, pages):
         """Give a row the first pages of another."""
@@ -86,6 +92,7 @@ class PagedStep:
             sinks=self.sinks,
             value_dim=512 if self.shape.latent else None,
             gate=self.gate,
+            cache_scales=self.cache_scales,
             **options,
         )
         return out[: self.live]

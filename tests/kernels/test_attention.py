@@ -73,6 +73,17 @@ def test_decode_rows_in_a_step_that_allows_prefill(device, shape):
     check(step)
 
 
+@pytest.mark.parametrize("shape", ["gpt-oss", "qwen3", "odd-window", "glm-4.7-flash", "qwen3.5", "gemma-4"])
+def test_an_fp8_cache(device, shape):
+    for rows in "decode-uneven", "chunks", "mixed":
+        check(PagedStep(SHAPES[shape], STEPS[rows], device).to_fp8())
+
+
+@pytest.mark.parametrize("shape", [sanitized("qwen3"), sanitized("qwen3.5")])
+def test_common_pages_of_an_fp8_cache(device, shape):
+    check(sharing_step(SHAPES[shape], [(17, 20, 0)], device, more=[(40, 90)]).to_fp8())
+
+
 def sharing_step(shape, families, device, more=()):
     """Each family is its rows, their common pages, and those that they have in common with the first."""
     rows = [(1, 16 * pages + 1 + 23 * row % 200) for count, pages, _ in families for row in range(count)]

@@ -5,7 +5,7 @@ from minimoe import kernels
 from minimoe.kernels import reference
 from minimoe.kernels.types import PAGE_SIZE
 from tests.kernels.compare import assert_close, assert_equal
-from tests.kernels.inputs import NAN, ints, randn, sanitized, strided
+from tests.kernels.inputs import FP8, NAN, ints, randn, sanitized, strided
 
 POSITIONS = 131_072
 
@@ -103,6 +103,30 @@ def test_rope_and_store_latent(device, heads):
             out[..., :512], *inputs[1:], cache, locations, norm=norm, eps=1e-6, out=out
         )
         assert_equal(out[:live], q[:live], "q in place")
+
+
+@pytest.mark.also_on_cpu
+@pytest.mark.parametrize("latent", [False, True])
+def test_an_fp8_cache_holds_scaled_entries_and_saturates(device, latent):
+    positions, locations, pages = place_tokens(40, 3, device)
+    table, entries = (
+        rotation_table(64, device),
+        randn(43, 576 if latent else 12 * 64, device=device, scale=3.0),
+    )
+    shape = (pages, PAGE_SIZE, 576) if latent else (pages, 2, 2, PAGE_SIZE, 64)
+    narrow, wide = (torch.zeros(shape, dtype=dtype, device=device) for dtype in (FP8, torch.bfloat16))
+    if latent:
+        inputs = randn(43, 2, 512, device=device), randn(43, 2, 64, device=device), entries, positions, table
+        options = {"norm": randn(512, device=device), "eps": 1e-6}
+        kernels.rope_and_store_latent(*inputs, narrow, locations, **options, cache_scale=0.01)
+        reference.rope_and_store_latent(*inputs, wide, locations, **options)
+        want = wide.float() / 0.01
+    else:
+        kernels.rope_and_store(entries, positions, table, narrow, locations, cache_scales=(0.01, 0.5))
+        reference.rope_and_store(entries, positions, table, wide, locations)
+        want = wide.float() / torch.tensor([0.01, 0.5], device=device).view(2, 1, 1, 1)
+    assert want.abs().max() > 448
+    torch.testing.assert_close(narrow.float(), want.clamp(-448, 448), rtol=2**-4 + 2**-7, atol=2**-9)
 
 
 @pytest.mark.also_on_cpu

@@ -20,10 +20,10 @@ from minimoe.models.decoder import Decoder
 class Runner:
     """Starts with a cache of one page and one state, which is enough to warm up, and without graphs."""
 
-    def __init__(self, model: Decoder, sizes: StepSizes, max_length: int) -> None:
+    def __init__(self, model: Decoder, sizes: StepSizes, max_length: int, cache_dtype: torch.dtype) -> None:
         self.model = model
         self.device = model.device
-        self.layout = CacheLayout(model.cache_specs, model.dtype, model.device)
+        self.layout = CacheLayout(model.cache_specs, cache_dtype, model.device)
         self._allocate(sizes, max_length, pages=1, states=1)
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}  # by size, and by count of sampled rows
         self._scores: list[list[Logprobs]] = []

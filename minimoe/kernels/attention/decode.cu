@@ -12,7 +12,7 @@ namespace minimoe {
 
 // The grid is (items or fewer, KvHeads * ceil(Heads / KvHeads / 16)). Shared memory: 4 * Stages * 64 * Dim + 1,024
 // bytes.
-template <int Heads, int KvHeads, int Dim, int Stages>
+template <int Heads, int KvHeads, int Dim, int Stages, class Entry = bf16>
 __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments a) {
   constexpr int kGqa = Heads / KvHeads, kSlices = ceil_div(kGqa, 16);
   constexpr int kPlane = kPageSize * Dim, kStageBytes = 4 * kPlane;
@@ -36,13 +36,13 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
         const int64_t page = __shfl_sync(kAllLanes, page_ids, turn % 32);
         const int filled = work.position + 1 - (first_page + 4 * turn) * kPageSize;
         if (filled <= kPageSize) wait_for_inputs();  // only the last page is written in this step
-        const bf16* keys = a.cache + (page * 2 * KvHeads + kv_head) * kPlane;
+        const Entry* keys = static_cast<const Entry*>(a.cache) + (page * 2 * KvHeads + kv_head) * kPlane;
 #pragma unroll
         for (int i = 0; i < kPlane / 256; ++i) {
           const int at = i * 256 + lane_id() * 8;
           const uint32_t to = Page{ring + stage * kStageBytes}.at(at / Dim, at % Dim);
-          copy_async(to, keys + at, at / Dim < filled);  // zeros: a zero weight would not cancel a NaN
-          copy_async(to + 2 * kPlane, keys + KvHeads * kPlane + at, at / Dim < filled);
+          request_entries(to, keys + at, at / Dim < filled);
+          request_entries(to + 2 * kPlane, keys + KvHeads * kPlane + at, at / Dim < filled);
         }
       }
       commit_copies();
@@ -77,8 +77,14 @@ __global__ __launch_bounds__(128) void decode_attention(const AttentionArguments
     // For each page: scores, the online softmax, and the values.
     for (int turn = 0, stage = 0; turn < turns; ++turn, stage = stage + 1 == Stages ? 0 : stage + 1) {
       wait_for_copies<Stages - 1>();
-      __syncwarp();
       const Page keys{ring + stage * kStageBytes}, values{keys.base + 2 * kPlane};
+      if constexpr (kIsFp8<Entry>) {
+        widen_entries<kPlane / 128>([&](int i) {
+          const int at = i / 2 * 256 + lane_id() * 8;
+          return keys.at(at / Dim, at % Dim) + i % 2 * 2 * kPlane;
+        });
+      }
+      __syncwarp();
       float scores[8] = {};
 #pragma unroll
       for (int i = 0; i < Dim / 16; ++i) warp_mma<kPageSize, false>(scores, q[i], keys, 16 * i);

@@ -29,6 +29,7 @@ class Launches(NamedTuple):
     latent: bool
     window: int | None
     card: jit.Target
+    entry: str = "bf16"  # the C++ type of the cache
 
     @property
     def gqa(self) -> int:
@@ -102,7 +103,7 @@ class Launches(NamedTuple):
     def _decode(self, items: int) -> Launch:
         stage = 4 * 2 * PAGE_SIZE * self.dim * 2  # a page of keys and one of values, for each warp
         stages = min(_DECODE_STAGES, (self.card.shared_bytes - 1024) // stage)
-        name = f"decode_attention<{self.heads}, {self.kv_heads}, {self.dim}, {stages}>"
+        name = f"decode_attention<{self.heads}, {self.kv_heads}, {self.dim}, {stages}, {self.entry}>"
         return Launch(
             jit.Kernel("attention/decode.cu", name), (items, self.decode_slices), 128, stages * stage + 1024
         )
@@ -118,10 +119,10 @@ class Launches(NamedTuple):
         room = self.card.shared_bytes - _WIDE_STATIC
         pages = 2 if teams > 1 and room >= 4 * page else 1  # in a stage, of which there must be two
         stages = min(_STAGES, room // (pages * page))
-        tiles = f"{teams}, {pages}, {stages}, {int(prefixes)}"
+        tiles = f"{teams}, {pages}, {stages}, {int(prefixes)}, {self.entry}"
         name = f"wide_attention<{self.heads}, {self.kv_heads}, {self.dim}, {tiles}>"
         if self.latent:
-            name = f"latent_attention<{self.heads}, {teams}, {stages}, {int(prefixes)}>"
+            name = f"latent_attention<{self.heads}, {teams}, {stages}, {int(prefixes)}, {self.entry}>"
         slices = self.kv_heads * -(-self.gqa // self._slice_heads(teams))
         if prefixes:  # most items are empty
             items = min(items, -(-self.card.sms // slices))
@@ -144,7 +145,7 @@ class Launches(NamedTuple):
             parked = 0
             stage = 2 * keys * self.dim * 2
             stages = min(_STAGES, (self.card.shared_bytes - 2048) // stage)
-        tiles = f"{consumers}, {keys}, {stages}, {int(prefixes)}"
+        tiles = f"{consumers}, {keys}, {stages}, {int(prefixes)}, {self.entry}"
         name = f"prefill_attention<{self.heads}, {self.kv_heads}, {self.dim}, {tiles}>"
         grid = (min(items * self.kv_heads, self.card.sms),)
         return Launch(

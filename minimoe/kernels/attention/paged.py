@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minimoe.kernels.attention.launches import Launches
 from minimoe.kernels.runtime import jit
-from minimoe.kernels.runtime.checks import activation_types, check, require
+from minimoe.kernels.runtime.checks import activation_types, cache_types, check, require
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 from minimoe.kernels.types import HEAD_DIMS, PAGE_SIZE, AttentionPlan
 
@@ -125,6 +125,7 @@ def attention(
     sinks: Tensor | None = None,
     value_dim: int | None = None,
     gate: Tensor | None = None,
+    cache_scales: tuple[float, float] = (1.0, 1.0),
     prefetch: bool = False,
 ) -> Tensor:
     """Causal attention of `q`, `[tokens, heads, dim]`, over a cache that already holds this step's tokens.
@@ -132,14 +133,15 @@ def attention(
     `cache` is `[pages, 2, kv_heads, PAGE_SIZE, dim]`. For a latent plan it is `[pages, PAGE_SIZE, dim]`:
     one key for all heads, whose first `value_dim` columns are the value. `sinks` is a float32 logit for
     each head that takes weight and has no value. The result is multiplied by the sigmoid of `gate`,
-    `[tokens, heads * dim]`. Tokens that no row owns get an undefined result.
-    `prefetch` covers the plan, the sinks, and the cache before this step's tokens.
+    `[tokens, heads * dim]`. A float8_e4m3fn cache is multiplied by `cache_scales`, for its keys and its
+    values. Tokens that no row owns get an undefined result. `prefetch` covers the plan, the sinks, and the
+    cache before this step's tokens.
     """
     device, heads = q.device, plan.heads
     check("q", q, activation_types(q), (plan.tokens, heads, None), device, aligned=True)
     dim = q.shape[2]
     page = (PAGE_SIZE, dim) if plan.latent else (2, plan.kv_heads, PAGE_SIZE, dim)
-    check("cache", cache, q.dtype, (None, *page), device, aligned=True)
+    check("cache", cache, cache_types(q, *cache_scales), (None, *page), device, aligned=True)
     check("sinks", sinks, torch.float32, (heads,), device)
     check("gate", gate, q.dtype, (len(q), heads * (value_dim or dim)), device, strided=True, aligned=True)
     require(plan.starts.device == device, f"plan must be made on {device}, not on {plan.starts.device}")
@@ -159,7 +161,9 @@ def attention(
         require(planned, f"plan must be made with head_dim={dim}, not {plan.head_dim}")
 
     assert plan.decode_work is not None
-    launches = Launches(heads, plan.kv_heads, dim, plan.latent, plan.window, jit.target(device))
+    launches = Launches(
+        heads, plan.kv_heads, dim, plan.latent, plan.window, jit.target(device), jit.ctype(cache.dtype)
+    )
     out = q.new_empty(len(q), heads, value_dim or dim)
     partials = q.new_empty(len(plan.decode_work), heads, out.shape[2] + 4, dtype=torch.float32)
     prefix_partials = (
@@ -168,9 +172,20 @@ def attention(
     inputs = (q.data_ptr(), cache.data_ptr(), jit.rows(plan.page_table))
     for work, launch in launches.of(plan):
         pointers = map(jit.pointer, (work, sinks, out, partials))
-        numbers = (len(work), min(plan.window or _NO_WINDOW, _NO_WINDOW), scale * math.log2(math.e), prefetch)
+        numbers = (
+            len(work),
+            min(plan.window or _NO_WINDOW, _NO_WINDOW),
+            scale * cache_scales[0] * math.log2(math.e),
+            prefetch,
+        )
         arguments = struct.pack(
-            "QQ16s4Qiifi16sQ", *inputs, *pointers, *numbers, jit.rows(gate), jit.pointer(prefix_partials)
+            "QQ16s4Qiifi16sQf4x",
+            *inputs,
+            *pointers,
+            *numbers,
+            jit.rows(gate),
+            jit.pointer(prefix_partials),
+            cache_scales[1],
         )
         jit.launch(launch.kernel, device, launch.grid, launch.threads, arguments, shared=launch.shared)
     return out

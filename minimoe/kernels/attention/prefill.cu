@@ -13,7 +13,7 @@
 
 namespace minimoe {
 
-template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCount, bool Prefixes>
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCount, bool Prefixes, class Entry>
 struct PrefillAttention {
   using Stages = Ring<StageCount>;
   static constexpr int kGqa = Heads / KvHeads, kPages = Keys / kPageSize, kTileBytes = Keys * Dim * 2;
@@ -45,13 +45,22 @@ struct PrefillAttention {
   // The 128 threads cover one panel of one page at a time.
   __device__ static void produce(Stages ring, const AttentionArguments& a) {
     const int line = threadIdx.x % 128 / 8, column = threadIdx.x % 8 * 8;
+    Stages landed = ring;  // FP8 entries are widened a stage later, while the next ones are on their way
+    const auto widen = [&] {
+#pragma unroll 1
+      for (int panel = 0; panel < kStageBytes; panel += Tile<Keys>::kPanelBytes) {
+        widen_entries<kPages>([&](int i) { return keys(landed.stage).at(line, column) + panel + i * kPageSize * 128; });
+      }
+      publish_widened(landed);
+      landed.advance();
+    };
     each_item(a, [&](const Work& work, int kv_head) {
       // The producer is an item ahead of the consumers, who read their queries straight into registers.
       for (int i = threadIdx.x % 128; i < work.queries * kGqa * Dim / 64; i += 128) {
         constexpr int kLines = kGqa * Dim / 64;
         prefetch_line(a.q + (int64_t(work.token + i / kLines) * Heads + kv_head * kGqa) * Dim + i % kLines * 64);
       }
-      const bf16* own = a.cache + (kv_head * kPageSize + line) * Dim + column;
+      const Entry* own = static_cast<const Entry*>(a.cache) + (kv_head * kPageSize + line) * Dim + column;
 #pragma unroll 1
       for (int first = work.first_page; first < work.end_page; first += kPages) {
         const uint32_t page_ids = a.page_table[work.slot][min(first + lane_id() % 8, work.end_page - 1)];
@@ -62,20 +71,27 @@ struct PrefillAttention {
 #pragma unroll
           for (int i = 0; i < kPages; ++i) {
             constexpr uint32_t kHalfPage = KvHeads * kPageSize * Dim;
-            const bf16* from = own + uint64_t(__shfl_sync(kAllLanes, page_ids, i)) * (2 * kHalfPage) + half * kHalfPage;
+            const Entry* from =
+                own + uint64_t(__shfl_sync(kAllLanes, page_ids, i)) * (2 * kHalfPage) + half * kHalfPage;
 #pragma unroll
             for (int panel = 0; panel < Dim; panel += 64) {
               const uint32_t to = keys(ring.stage).at(line, column) + i * kPageSize * 128 + panel * Keys * 2;
-              copy_async(to, from + panel, i * kPageSize < filled);  // zeros: a zero weight would not cancel a NaN
-              if (!kParked) copy_async(to + kTileBytes, from + kHalfPage + panel, i * kPageSize < filled);
+              request_entries(to, from + panel, i * kPageSize < filled);
+              if (!kParked) request_entries(to + kTileBytes, from + kHalfPage + panel, i * kPageSize < filled);
             }
           }
-          ring.publish();
+          if constexpr (kIsFp8<Entry>) {
+            commit_copies(), wait_for_copies<1>();
+            if (landed.stage != ring.stage) widen();
+          } else {
+            ring.publish();
+          }
         }
       }
     });
     commit_copies();
     wait_for_copies<0>();
+    if (kIsFp8<Entry> && landed.stage != ring.stage) widen();
   }
 
   // The scores of parked queries, which come back into registers one panel at a time.
@@ -147,7 +163,7 @@ struct PrefillAttention {
           float* to = partial_at<Heads, Dim>(a.prefix_partials, work.first_part + query_of(row) * work.parts, head);
           store_partial<Dim, Dim>(to, column, sums + 2 * row, softmax.largest[row], total);
         } else {
-          const float inverse = __fdividef(1.0f, total + fast_exp2(sink_of(a, head) - softmax.largest[row]));
+          const float inverse = __fdividef(a.value_scale, total + fast_exp2(sink_of(a, head) - softmax.largest[row]));
           store_row<Heads * Dim, Dim>(a, work.token + query_of(row), head * Dim + column, sums + 2 * row, inverse);
         }
       }
@@ -156,10 +172,11 @@ struct PrefillAttention {
 };
 
 // Shared memory: the stages, the parked queries, and 1,024 bytes. With `Prefixes`, the items are those of prefixes.cu.
-template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages, bool Prefixes = false>
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages, bool Prefixes = false,
+          class Entry = bf16>
 __global__ __launch_bounds__(128 * Consumers + 128,
                              1) void prefill_attention(const __grid_constant__ AttentionArguments a) {
-  using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages, Prefixes>;
+  using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages, Prefixes, Entry>;
   __shared__ typename Ring<Stages>::Barriers barriers;
   if (threadIdx.x == 0) barriers.init(128, 128 * Consumers);
   __syncthreads();

@@ -4,7 +4,7 @@
 // rotary part 8 from each half of the rest. Memory bandwidth bounds it at many tokens, and latency at few.
 #pragma once
 
-#include "../include/common.cuh"
+#include "../include/cache.cuh"
 
 namespace minimoe {
 
@@ -16,9 +16,10 @@ struct HeadPiece {
     return {convert<float>(load<8>(at)), convert<float>(load<8>(at + gap))};
   }
 
-  __device__ void write(bf16* at, int gap) const {
-    store(at, convert<bf16>(first));
-    store(at + gap, convert<bf16>(second));
+  template <class Entry>
+  __device__ void write(Entry* at, int gap, float factor = 1) const {
+    store_entries(at, first, factor);
+    store_entries(at + gap, second, factor);
   }
 
   __device__ float squares() const {
@@ -47,11 +48,11 @@ enum class QkNorm { kNone, kEachHead, kWhole };
 // The cache is [pages, 2, KvHeads, kPageSize, Dim]. A negative location stores nothing. Value i turns with
 // value i + Span / 2, for the first Turned / 2 of them.
 template <int Heads, int KvHeads, int Dim, QkNorm Norm, int Threads, class W = bf16, int Span = Dim, int Turned = Dim,
-          bool NormValues = false, bool KeysAreValues = false>
+          bool NormValues = false, bool KeysAreValues = false, class Entry = bf16>
 __global__ __launch_bounds__(Threads) void rope_and_store(Rows<const bf16> qkv, const int* positions,
                                                           const float* cos_sin, const int* locations, const W* q_norm,
-                                                          const W* k_norm, float eps, float clip, bf16* q, bf16* cache,
-                                                          bool prefetch) {
+                                                          const W* k_norm, float eps, float clip, bf16* q, Entry* cache,
+                                                          bool prefetch, float key_factor = 1, float value_factor = 1) {
   constexpr int kLanes = Dim / 16, kAllHeads = Heads + 2 * KvHeads;
   const int64_t token = blockIdx.x;
   const int head = min(int(blockIdx.y * Threads + threadIdx.x) / kLanes, kAllHeads), pair = threadIdx.x % kLanes * 8;
@@ -106,17 +107,18 @@ __global__ __launch_bounds__(Threads) void rope_and_store(Rows<const bf16> qkv, 
     piece.write(q + (token * Heads + head) * Dim + column, gap);
   } else if (head < kAllHeads && location >= 0) {
     const int64_t plane = int64_t(location / kPageSize) * 2 * KvHeads + head - Heads;
-    piece.write(cache + (plane * kPageSize + location % kPageSize) * Dim + column, gap);
+    piece.write(cache + (plane * kPageSize + location % kPageSize) * Dim + column, gap,
+                is_k ? key_factor : value_factor);
   }
 }
 
 // For multi-head latent attention (MLA). Each warp takes one head, whose latent part it copies, or the cache's entry,
 // whose latent part it norms. The cache is [pages * kPageSize, 576].
-template <int Heads>
+template <int Heads, class Entry = bf16>
 __global__ __launch_bounds__(128) void rope_and_store_latent(HeadsView q_latent, HeadsView q_rope, Rows<const bf16> kv,
                                                              const int* positions, const float* cos_sin,
                                                              const int* locations, const bf16* norm, float eps, bf16* q,
-                                                             bf16* cache, bool prefetch = false) {
+                                                             Entry* cache, bool prefetch = false, float factor = 1) {
   constexpr int kLatent = 512, kRope = 64, kWidth = kLatent + kRope;
   const int64_t token = blockIdx.x;
   const int head = blockIdx.y * 4 + warp_id(), column = lane_id() * 8, pair = column % (kRope / 2);
@@ -130,17 +132,22 @@ __global__ __launch_bounds__(128) void rope_and_store_latent(HeadsView q_latent,
   start_next_kernel();
   if (head > Heads || (!is_q && location < 0)) return;
 
-  bf16* to = is_q ? q + (token * Heads + head) * kWidth : cache + int64_t(location) * kWidth;
+  // A query's latent part may lie in its place already.
+  bf16* query = q + (token * Heads + head) * kWidth;
+  const auto write = [&](const HeadPiece& piece, int at, int gap) {
+    is_q ? piece.write(query + at, gap) : piece.write(cache + int64_t(location) * kWidth + at, gap, factor);
+  };
   const bf16* from = is_q ? q_latent.at(token, head) : kv[token];
+  const bool moves = !is_q || from != query;
   HeadPiece latent;
-  if (from != to) latent = HeadPiece::read(from + column, kLatent / 2);
+  if (moves) latent = HeadPiece::read(from + column, kLatent / 2);
   if (column < kRope / 2) {
     HeadPiece piece = HeadPiece::read((is_q ? q_rope.at(token, head) : kv[token] + kLatent) + column, kRope / 2);
     piece.rotate(angles);
-    piece.write(to + kLatent + column, kRope / 2);
+    write(piece, kLatent + column, kRope / 2);
   }
   if (!is_q) latent.scale(rsqrtf(warp_sum(latent.squares()) / kLatent + eps), gain);
-  if (from != to) latent.write(to + column, kLatent / 2);
+  if (moves) write(latent, column, kLatent / 2);
 }
 
 }  // namespace minimoe

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from minimoe.kernels.runtime import jit
-from minimoe.kernels.runtime.checks import activation_types, check, require
+from minimoe.kernels.runtime.checks import activation_types, cache_types, check, require
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 from minimoe.kernels.types import HEAD_DIMS, PAGE_SIZE
 
@@ -28,6 +28,7 @@ def rope_and_store(
     rotary_dim: int | None = None,
     norm_values: bool = False,
     keys_are_values: bool = False,
+    cache_scales: tuple[float, float] = (1.0, 1.0),
     prefetch: bool = False,
 ) -> Tensor:
     """Norm, clip and rotate, store keys and values in `cache`, and return queries `[tokens, heads, dim]`.
@@ -39,11 +40,19 @@ def rope_and_store(
 
     With `rotary_dim`, value `i` turns with `i + rotary_dim / 2`, and the table may be narrower than that: the
     other values stay. `norm_values` norms each value head, with no weight. With `keys_are_values`, `qkv`
-    holds no values: they are the keys as they come. `prefetch` covers every input but `qkv`.
+    holds no values: they are the keys as they come. A float8_e4m3fn cache holds the keys and the values
+    divided by their `cache_scales`. `prefetch` covers every input but `qkv`.
     """
     device, types = qkv.device, activation_types(qkv)
     check("qkv", qkv, types, (None, None), device, strided=True, aligned=True)
-    check("cache", cache, qkv.dtype, (None, 2, None, PAGE_SIZE, None), device, aligned=True)
+    check(
+        "cache",
+        cache,
+        cache_types(qkv, *cache_scales),
+        (None, 2, None, PAGE_SIZE, None),
+        device,
+        aligned=True,
+    )
     tokens, kv_heads, dim = len(qkv), cache.shape[2], cache.shape[4]
     cached = kv_heads if keys_are_values else 2 * kv_heads
     heads = qkv.shape[1] // dim - cached
@@ -77,12 +86,14 @@ def rope_and_store(
     threads = needed if whole or needed <= _MOST_THREADS else 256
     norm = "kNone" if q_norm is None else "kWhole" if whole else "kEachHead"
     variant = f"{jit.ctype(gains)}, {span}, {turned}, {int(norm_values)}, {int(keys_are_values)}"
+    variant += f", {jit.ctype(cache.dtype)}"
     name = f"rope_and_store<{heads}, {kv_heads}, {dim}, QkNorm::{norm}, {threads}, {variant}>"
     kernel = jit.Kernel("attention/rope.cu", name)
     q = qkv.new_empty(tokens, heads, dim)
     numbers = (float(eps), math.inf if clip is None else float(clip))
     arguments = (jit.rows(qkv), positions, cos_sin, locations, q_norm, k_norm, *numbers, q, cache, prefetch)
-    jit.launch(kernel, device, (tokens, -(-needed // threads)), threads, *arguments)
+    factors = (1 / scale for scale in cache_scales)
+    jit.launch(kernel, device, (tokens, -(-needed // threads)), threads, *arguments, *factors)
     return q
 
 
@@ -99,6 +110,7 @@ def rope_and_store_latent(
     norm: Tensor,
     eps: float,
     out: Tensor | None = None,
+    cache_scale: float = 1.0,
     prefetch: bool = False,
 ) -> Tensor:
     """`rope_and_store` for latent attention, whose cache is `[pages, PAGE_SIZE, latent + rope]`.
@@ -113,7 +125,9 @@ def rope_and_store_latent(
     check("q_rope", q_rope, q_latent.dtype, (tokens, heads, None), device, strided=True, aligned=True)
     rope = q_rope.shape[2]
     check("kv", kv, q_latent.dtype, (tokens, latent + rope), device, strided=True, aligned=True)
-    check("cache", cache, kv.dtype, (None, PAGE_SIZE, latent + rope), device, aligned=True)
+    check(
+        "cache", cache, cache_types(kv, cache_scale), (None, PAGE_SIZE, latent + rope), device, aligned=True
+    )
     check("out", out, kv.dtype, (tokens, heads, latent + rope), device, aligned=True)
     check("norm", norm, types, (latent,), device, aligned=True)
     _check_places(tokens, positions, cos_sin, rope, locations, device)
@@ -125,8 +139,8 @@ def rope_and_store_latent(
     )
     q = kv.new_empty(tokens, heads, latent + rope) if out is None else out
     inputs = (jit.heads(q_latent), jit.heads(q_rope), jit.rows(kv), positions, cos_sin, locations)
-    arguments = (*inputs, norm, float(eps), q, cache, prefetch)
-    kernel = jit.Kernel("attention/rope.cu", f"rope_and_store_latent<{heads}>")
+    arguments = (*inputs, norm, float(eps), q, cache, prefetch, 1 / cache_scale)
+    kernel = jit.Kernel("attention/rope.cu", f"rope_and_store_latent<{heads}, {jit.ctype(cache.dtype)}>")
     jit.launch(kernel, device, (tokens, heads // 4 + 1), 128, *arguments)
     return q
 

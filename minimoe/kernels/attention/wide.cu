@@ -14,7 +14,7 @@ namespace minimoe {
 
 // A stage holds `Pages` pages. Values lie within the keys if they are narrower, and else beside them. With
 // `Prefixes`, the items are those of prefixes.cu.
-template <int Heads, int KvHeads, int Key, int Value, int Teams, int Pages, int Stages, bool Prefixes>
+template <int Heads, int KvHeads, int Key, int Value, int Teams, int Pages, int Stages, bool Prefixes, class Entry>
 __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
   constexpr bool kLatent = Value < Key, kByWarpgroup = Teams == 4;
   constexpr int kGqa = Heads / KvHeads, kOwnHeads = kGqa <= 16 * Teams ? kGqa : 16, kSlices = ceil_div(kGqa, kOwnHeads);
@@ -52,13 +52,14 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
         if (early && (page + 1) * kPageSize > work.position) wait_for_inputs();  // this step writes that page
         const int64_t plane =
             int64_t(__shfl_sync(kAllLanes, page_ids, turn % 32)) * (kLatent ? 1 : 2 * KvHeads) + kv_head;
-        const bf16* from = a.cache + (plane * kPageSize + line % kPageSize) * Key + copier * 64 + column;
+        const Entry* from =
+            static_cast<const Entry*>(a.cache) + (plane * kPageSize + line % kPageSize) * Key + copier * 64 + column;
         const uint32_t to = stage_of(turn).at(line, column) + copier * Keys::kPanelBytes;
         const bool filled = page * kPageSize + line % kPageSize <= work.position + kSpacing * (work.queries - 1);
 #pragma unroll
         for (int panel = 0; panel < kStagePanels; panel += kCopiers) {
           const int offset = panel / kPanels * KvHeads * kPageSize * Key + panel % kPanels * 64;
-          copy_async(to + panel * Keys::kPanelBytes, from + offset, filled);
+          request_entries(to + panel * Keys::kPanelBytes, from + offset, filled);
         }
       }
       commit_copies();
@@ -96,6 +97,10 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
     for (int turn = 0; turn < turns; ++turn) {
       // Its share of the scores.
       wait_for_copies<Stages - 2>();
+      if constexpr (kIsFp8<Entry>) {
+        const uint32_t own = stage_of(turn).at(line, column) + copier * Keys::kPanelBytes;
+        widen_entries<kStagePanels / kCopiers>([&](int i) { return own + i * kCopiers * Keys::kPanelBytes; });
+      }
       if constexpr (kByWarpgroup) fence_async_reads();
       __syncthreads();
       const Keys keys = stage_of(turn);
@@ -151,7 +156,7 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
       const int head = kv_head * kGqa + head_of(row), first = member * kOwn + 2 * t;
       if (!is_real(row)) continue;
       if (Teams > 1 ? !Prefixes : work.parts == 1) {
-        const float inverse = __fdividef(1.0f, total + fast_exp2(sink_of(a, head) - softmax.largest[row]));
+        const float inverse = __fdividef(a.value_scale, total + fast_exp2(sink_of(a, head) - softmax.largest[row]));
         store_row<Heads * Value, kOwn>(a, work.token + query_of(row), head * Value + first, sums + 2 * row, inverse);
       } else {
         float* to =
@@ -166,15 +171,15 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
 }
 
 // For both, the grid is (items or fewer, KV heads * slices). Shared memory: the stages, and 1,024 bytes.
-template <int Heads, int Teams, int Stages, bool Prefixes = false>
+template <int Heads, int Teams, int Stages, bool Prefixes = false, class Entry = bf16>
 __global__ __launch_bounds__(Teams == 1 ? 128 : 256, 1) void latent_attention(const AttentionArguments a) {
-  attend_wide<Heads, 1, 576, 512, Teams, Teams == 1 ? 1 : 2, Stages, Prefixes>(a);
+  attend_wide<Heads, 1, 576, 512, Teams, Teams == 1 ? 1 : 2, Stages, Prefixes, Entry>(a);
 }
 
-template <int Heads, int KvHeads, int Dim, int Teams, int Pages, int Stages, bool Prefixes = false>
+template <int Heads, int KvHeads, int Dim, int Teams, int Pages, int Stages, bool Prefixes = false, class Entry = bf16>
 __global__ __launch_bounds__(Teams == 1 ? 128 : 256,
                              Teams == 1 && Dim == 256 ? 3 : 1) void wide_attention(const AttentionArguments a) {
-  attend_wide<Heads, KvHeads, Dim, Dim, Teams, Pages, Stages, Prefixes>(a);
+  attend_wide<Heads, KvHeads, Dim, Dim, Teams, Pages, Stages, Prefixes, Entry>(a);
 }
 
 }  // namespace minimoe

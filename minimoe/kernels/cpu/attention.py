@@ -18,7 +18,9 @@ def attention(
     sinks: Tensor | None = None,
     value_dim: int | None = None,
     gate: Tensor | None = None,
+    cache_scales: tuple[float, float] = (1.0, 1.0),
 ) -> Tensor:
+    scale *= cache_scales[0]
     out = q.new_zeros(*q.shape[:2], value_dim or q.shape[2], dtype=torch.float32)
     for start, end, keys, values in cached_rows(cache, plan, value_dim):
         held = keys.shape[1]
@@ -27,4 +29,4 @@ def attention(
             last = min(first + run, end)
             seen = slice(max(0, held - (end - first) - (plan.window or held) + 1), held - (end - last))
             out[first:last] = attend(q[first:last], keys[:, seen], values[:, seen], scale, plan.window, sinks)
-    return gated(out, gate).to(q.dtype)
+    return gated(out * cache_scales[1], gate).to(q.dtype)

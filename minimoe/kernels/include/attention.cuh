@@ -1,7 +1,7 @@
 // What the attention kernels share: work items, the online softmax, and the partial results of cut rows.
 #pragma once
 
-#include "mma.cuh"
+#include "cache.cuh"
 
 namespace minimoe {
 
@@ -20,7 +20,7 @@ struct alignas(16) Work {
 
 struct AttentionArguments {
   const bf16* q;  // [tokens, heads, dim]
-  const bf16* cache;
+  const void* cache;
   Rows<const int> page_table;
   const Work* work;
   const float* sinks;  // [heads], or null
@@ -31,6 +31,7 @@ struct AttentionArguments {
   int prefetch;
   Rows<const bf16> gate;   // [tokens, heads * value dim], or null: its sigmoid multiplies the output
   float* prefix_partials;  // like `partials`, for common pages
+  float value_scale = 1;   // of an FP8 cache; that of its keys is in `scale`
 };
 
 // Stands for "no key yet". It is finite, so that a difference of two maxima is never NaN.
@@ -102,7 +103,7 @@ struct Partial {
   // A token's output is `Width` wide.
   template <int Width>
   __device__ void finish(const AttentionArguments& a, int64_t token, int column, float sink) const {
-    const float inverse = __fdividef(1.0f, total + fast_exp2(sink - largest));
+    const float inverse = __fdividef(a.value_scale, total + fast_exp2(sink - largest));
     const float4 y = {sums.x * inverse, sums.y * inverse, sums.z * inverse, sums.w * inverse};
     uint2 pairs = {pack_pair(y.x, y.y), pack_pair(y.z, y.w)};
     if (a.gate) {

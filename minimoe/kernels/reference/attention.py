@@ -37,12 +37,14 @@ def attention(
     sinks: Tensor | None = None,
     value_dim: int | None = None,
     gate: Tensor | None = None,
+    cache_scales: tuple[float, float] = (1.0, 1.0),
 ) -> Tensor:
     """Attend from each row's queries to its cached tokens."""
+    scale *= cache_scales[0]
     out = q.new_zeros(*q.shape[:2], value_dim or q.shape[2], dtype=torch.float32)
     for start, end, keys, values in cached_rows(cache, plan, value_dim):
         out[start:end] = attend(q[start:end], keys, values, scale, plan.window, sinks)
-    return gated(out, gate).to(q.dtype)
+    return gated(out * cache_scales[1], gate).to(q.dtype)
 
 
 def gated(out: Tensor, gate: Tensor | None) -> Tensor:

@@ -14,13 +14,13 @@ def gather_rows(x: Tensor, index: Tensor) -> Tensor:
     if len(x) == 0:
         return x.new_zeros(len(index), *x.shape[1:])
     rows = x.index_select(0, index.clamp(0, len(x) - 1))
-    _bits(rows)[(index < 0) | (index >= len(x))] = 0
+    bits(rows)[(index < 0) | (index >= len(x))] = 0
     return rows
 
 
 def scatter_rows(out: Tensor, index: Tensor, rows: Tensor) -> None:
     kept = (index >= 0) & (index < len(out))
-    _bits(out)[index[kept]] = _bits(rows)[kept]
+    bits(out)[index[kept]] = bits(rows)[kept]
 
 
 def last_tokens(x: Tensor, starts: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def fold(
     rows, down = _places([height] if heights is None else heights, tile[0])
     columns, across = _places([width] if widths is None else widths, tile[1])
     padded = x.new_zeros(count, down * tile[0], across * tile[1], dtype=dtype)
-    _bits(padded)[:, rows[:, None], columns] = _bits(x.to(padded.dtype))
+    bits(padded)[:, rows[:, None], columns] = bits(x.to(padded.dtype))
     return padded.view(count, down, tile[0], across, tile[1]).transpose(2, 3).contiguous()
 
 
@@ -50,7 +50,7 @@ def unfold(
     rows, _ = _places(heights, tile_height)
     columns, _ = _places(widths, tile_width)
     padded = tiles.transpose(2, 3).reshape(count, down * tile_height, across * tile_width)
-    return _bits(padded)[:, rows[:, None], columns].view(tiles.dtype).to(dtype or tiles.dtype)
+    return bits(padded)[:, rows[:, None], columns].view(tiles.dtype).to(dtype or tiles.dtype)
 
 
 def _places(segments: Sequence[int], tile: int) -> tuple[Tensor, int]:
@@ -63,6 +63,6 @@ def _places(segments: Sequence[int], tile: int) -> tuple[Tensor, int]:
     return torch.tensor(places, dtype=torch.int64), tiles
 
 
-def _bits(x: Tensor) -> Tensor:
+def bits(x: Tensor) -> Tensor:
     """`x` as integers, which torch can index and fill whatever the element type."""
     return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])

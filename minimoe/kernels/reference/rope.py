@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from minimoe.kernels.reference.copy import bits
 from minimoe.kernels.reference.norm import rms_norm
 from minimoe.kernels.types import PAGE_SIZE
 
@@ -25,7 +26,9 @@ def _store(pages: Tensor, locations: Tensor, entries: Tensor) -> None:
     """Write to `pages` [pages, PAGE_SIZE, ...], skipping negative locations."""
     kept = locations >= 0
     locations = locations[kept]
-    pages[locations // PAGE_SIZE, locations % PAGE_SIZE] = entries[kept].to(pages.dtype)
+    largest = torch.finfo(pages.dtype).max
+    stored = entries[kept].clamp(-largest, largest).to(pages.dtype)
+    bits(pages)[locations // PAGE_SIZE, locations % PAGE_SIZE] = bits(stored)
 
 
 def rope_and_store(
@@ -42,6 +45,7 @@ def rope_and_store(
     rotary_dim: int | None = None,
     norm_values: bool = False,
     keys_are_values: bool = False,
+    cache_scales: tuple[float, float] = (1.0, 1.0),
 ) -> Tensor:
     """Normalise, clip and rotate; store keys and values; return the queries [tokens, heads, D]."""
     _, _, kv_heads, _, size = cache.shape
@@ -58,7 +62,9 @@ def rope_and_store(
     if clip is not None:
         qk, v = qk.clamp(-clip, clip), v.clamp(-clip, clip)
     q, k = _rotate(qk, cos_sin.index_select(0, positions), rotary_dim).split_with_sizes(counts, 1)
-    _store(cache.movedim(3, 1), locations, torch.stack([k, v], 1))
+    _store(
+        cache.movedim(3, 1), locations, torch.stack([k * (1 / cache_scales[0]), v * (1 / cache_scales[1])], 1)
+    )
     return q.to(qkv.dtype).contiguous()
 
 
@@ -74,11 +80,12 @@ def rope_and_store_latent(
     norm: Tensor,
     eps: float,
     out: Tensor | None = None,
+    cache_scale: float = 1.0,
 ) -> Tensor:
     """Store `[rms_norm(latent), rope(key)]`, and return the queries `[q_latent, rope(q_rope)]`."""
     angles = cos_sin[positions]
     latent, key = kv.float().split([len(norm), q_rope.shape[2]], 1)
     key = _rotate(key[:, None], angles)[:, 0]
-    _store(cache, locations, torch.cat([rms_norm(latent, norm, eps), key], 1))
+    _store(cache, locations, torch.cat([rms_norm(latent, norm, eps), key], 1) * (1 / cache_scale))
     q = torch.cat([q_latent, _rotate(q_rope.float(), angles).to(q_latent.dtype)], 2)
     return q if out is None else out.copy_(q)

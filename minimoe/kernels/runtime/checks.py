@@ -1,5 +1,6 @@
 """Argument checks that the operators share. Each error names the argument."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +17,12 @@ def require(condition: bool, message: str) -> None:
 def activation_types(x: Tensor) -> tuple[torch.dtype, ...]:
     """What the tensor-core operators take: their twins take float32 as well."""
     return (torch.bfloat16, torch.float32) if x.is_cpu else (torch.bfloat16,)
+
+
+def cache_types(x: Tensor, *scales: float) -> tuple[torch.dtype, ...]:
+    """What a KV cache for `x` may hold. Only FP8 takes scales."""
+    require(all(0 < scale < math.inf for scale in scales), f"cache_scales must be positive, not {scales}")
+    return (torch.float8_e4m3fn,) if any(scale != 1 for scale in scales) else (x.dtype, torch.float8_e4m3fn)
 
 
 def check(

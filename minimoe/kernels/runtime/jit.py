@@ -19,7 +19,7 @@ from minimoe.kernels.runtime.cache import cubin
 from minimoe.kernels.runtime.nvrtc import KernelError
 
 Argument = Tensor | int | float | bytes | None
-_CTYPES = {torch.bfloat16: "bf16", torch.float16: "half", torch.float32: "float"}
+_CTYPES = {torch.bfloat16: "bf16", torch.float16: "half", torch.float32: "float", torch.float8_e4m3fn: "fp8"}
 _SHARED_KB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # the most for one block; others have 99
 
 

@@ -68,6 +68,7 @@ def _attention(builder: Builder, name: str) -> MLA:
         out=builder.output(f"{name}.o_proj", own * value, bias=bias is not None),
         cos_sin=rope.cos_sin,
         scale=(unrotated + rotary) ** -0.5 * rope.softmax_factor,
+        cache_scale=weights.cache_scale(name, "k"),
     )
 
 

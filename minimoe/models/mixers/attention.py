@@ -12,6 +12,8 @@ from minimoe.models.batch import Batch, CacheSpec
 from minimoe.models.communicator import Communicator
 from minimoe.models.parts import Linear, Norm
 
+_UNSCALED = (1.0, 1.0)
+
 
 class Pages(NamedTuple):
     """A step as the layers of one page table see it."""
@@ -58,6 +60,7 @@ class GQA:
     gated: bool = False  # the result is multiplied by the gates' sigmoid
     norm_values: bool = False  # each value head is normed, with no weight
     keys_are_values: bool = False  # as they are before their norm and rotation
+    cache_scales: tuple[float, float] = _UNSCALED  # of keys and values, if the cache is FP8
     communicator: Communicator | None = None  # the ranks that a norm over the whole projection spans
 
     @property
@@ -74,6 +77,7 @@ class GQA:
         gate = None
         if self.gated:
             qkv, gate = qkv.tensor_split([-self.heads * self.head_dim], 1)
+        scales = self.cache_scales if cache.itemsize == 1 else _UNSCALED
         q_norm = self.q_norm
         k_norm = self.k_norm
         if self.communicator and q_norm is not None and k_norm is not None:
@@ -92,10 +96,18 @@ class GQA:
             rotary_dim=self.rotary_dim,
             norm_values=self.norm_values,
             keys_are_values=self.keys_are_values,
+            cache_scales=scales,
             prefetch=True,
         )
         mixed = kernels.attention(  # [tokens, heads, head_dim]
-            q, cache, pages.plan, scale=self.scale, sinks=self.sinks, gate=gate, prefetch=True
+            q,
+            cache,
+            pages.plan,
+            scale=self.scale,
+            sinks=self.sinks,
+            gate=gate,
+            cache_scales=scales,
+            prefetch=True,
         )
         return self.out(mixed.flatten(1))
 
@@ -115,6 +127,7 @@ class MLA:
     out: Linear
     cos_sin: Tensor  # [positions, rotary]
     scale: float
+    cache_scale: float = 1.0  # if the cache is FP8
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -130,6 +143,7 @@ class MLA:
             norm, up = self.q_up
             q = up(kernels.rms_norm(q, *norm, prefetch=True))
         q = q.unflatten(1, (heads, -1))  # [tokens, heads, unrotated + rotary]
+        stored = self.cache_scale if cache.itemsize == 1 else 1.0
         absorbed = q.new_empty(len(q), heads, cache.shape[2])  # [tokens, heads, latent + rotary]
         q = kernels.rope_and_store_latent(
             kernels.head_linear(q[..., :unrotated], self.key_up, out=absorbed[..., :latent], prefetch=True),
@@ -142,8 +156,17 @@ class MLA:
             norm=self.latent_norm.weight,
             eps=self.latent_norm.eps,
             out=absorbed,
+            cache_scale=stored,
             prefetch=True,
         )
-        mixed = kernels.attention(q, cache, pages.plan, scale=self.scale, value_dim=latent, prefetch=True)
+        mixed = kernels.attention(
+            q,
+            cache,
+            pages.plan,
+            scale=self.scale,
+            value_dim=latent,
+            cache_scales=(stored, stored),
+            prefetch=True,
+        )
         values = kernels.head_linear(mixed, self.value_up, prefetch=True)  # [tokens, heads, value size]
         return self.out(values.flatten(1))
