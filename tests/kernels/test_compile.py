@@ -37,8 +37,17 @@ def test_the_calls_reach_every_operator_and_every_kernel():
     assert {(source, name.partition("<")[0]) for source, name in instances("sm_90a")} == written
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_120"])
-def test_every_kernel_compiles_without_spills(arch):
+def one_of_each(arch):
+    """The last instance of each kernel template."""
+    return list({kernel.name.partition("<")[0]: kernel for kernel in instances(arch)}.values())
+
+
+@pytest.mark.parametrize(
+    ("arch", "chosen"),  # the last three share their code
+    [("sm_90a", instances), ("sm_89", instances), ("sm_80", one_of_each), ("sm_120", one_of_each)],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_every_kernel_compiles_without_spills(arch, chosen):
     def complaints(kernel):
         log = cache.compile_kernel(kernel, arch).log
         assert "spill stores" in log, f"ptxas gave no report for {kernel.name}"
@@ -46,5 +55,5 @@ def test_every_kernel_compiles_without_spills(arch):
         return [f"{kernel.name}: {found}" for found in re.findall(slow, log)]
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = [line for lines in pool.map(complaints, instances(arch)) for line in lines]
+        found = [line for lines in pool.map(complaints, chosen(arch)) for line in lines]
     assert not found, "\n".join(found)

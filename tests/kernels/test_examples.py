@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.test_compile import SOURCES, instances
+from tests.kernels.test_compile import SOURCES, one_of_each
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
@@ -38,10 +38,9 @@ def test_the_cpp_example_runs(tmp_path):
 
 @needs_nvcc
 def test_one_program_can_include_every_kernel(tmp_path):
-    one_of_each = {name.partition("<")[0]: name for _, name in instances("sm_90a")}
     lines = [f'#include "{source}"' for source in sorted(SOURCES.rglob("*.cu"))]
     lines += ["namespace minimoe {", "const void* kernels[] = {"]
-    lines += [f"reinterpret_cast<const void*>(&{name})," for name in one_of_each.values()]
+    lines += [f"reinterpret_cast<const void*>(&{name})," for _, name in one_of_each("sm_90a")]
     program = tmp_path / "program.cu"
     program.write_text("\n".join([*lines, "};", "}"]))
     run(
