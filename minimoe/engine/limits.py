@@ -52,8 +52,12 @@ class Limits:
 
     def pack(self, where: str, ids: Sequence[int]) -> "array[int]":
         """The ids in an array, if all are in the vocabulary."""
+        packed = array("I")
         try:
-            packed = array("I", ids)
+            if isinstance(ids, list):
+                packed.fromlist(ids)  # the quickest way
+            else:
+                packed = array("I", ids)
         except TypeError:
             raise ValueError(f"token ids in {where} must be integers") from None
         except OverflowError:
