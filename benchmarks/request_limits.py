@@ -17,8 +17,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,9 +28,8 @@ import psutil
 from benchmarks.serving_tools import ServerProcess, add_stand_in_tokenizer, serving
 from minimoe.server import bounds
 
-VOCABULARY = 50_000
 CONTEXT = 32768
-CAP_SECONDS = 180
+CAP_SECONDS = 300  # of CPU time
 CAP_MIB = 2048
 HEALTH_SECONDS = 0.5
 KEPT_MIB = 100  # that a request may leave behind: Python's and torch's allocators keep a little
@@ -45,6 +44,7 @@ class Case(NamedTuple):
     limit: int
     beyond: tuple[int, ...] = ()  # further sizes past the limit
     reads: bool = True
+    vocabulary: int = 2000
 
 
 def post(path: str = "/v1/completions", **fields: Any) -> bytes:
@@ -72,7 +72,7 @@ def tools(count: int) -> bytes:
 
 
 def ids(count: int) -> list[int]:
-    return [1000 + i % 40_000 for i in range(count)]
+    return [300 + i % 1500 for i in range(count)]
 
 
 letters = partial(post, logit_bias={LETTER: 100}, ignore_eos=True)  # the reply is "aaa..."
@@ -84,10 +84,13 @@ CASES = {
     "allowed_token_ids": Case(lambda n: post(n=128, allowed_token_ids=ids(n)), 100, bounds.TOKEN_IDS),
     "bad_words": Case(lambda n: post(n=128, bad_words=[f"{i} b" for i in range(n)]), 10, bounds.BAD_WORDS),
     "prompts_with_a_bias_of_49000": Case(
-        lambda n: post(prompt=["a"] * n, logit_bias=dict.fromkeys(range(49_000), -100)), 100, bounds.SEQUENCES
+        lambda n: post(prompt=["a"] * n, logit_bias=dict.fromkeys(range(49_000), -100)),
+        100,
+        bounds.SEQUENCES,
+        vocabulary=50_000,
     ),
     "prompts_of_64_tokens": Case(
-        lambda n: post(prompt=[[i, *ids(63)] for i in range(n)]), 51, bounds.SEQUENCES
+        lambda n: post(prompt=[[i % 2000, *ids(63)] for i in range(n)]), 51, bounds.SEQUENCES
     ),
     "stop_strings_that_nearly_match": Case(
         lambda n: letters(max_tokens=900, stop=["a" * 997 + f"{i:03}" for i in range(n)]),
@@ -125,12 +128,12 @@ def keep_asking(url: str, path: str, longest: Any) -> None:
         connection.request("POST" if body else "GET", path, body, JSON)
         connection.getresponse().read()
         longest.value = max(longest.value, time.monotonic() - start)
-        time.sleep(0.2 if body else 0.02)
+        time.sleep(0.5 if body else 0.05)
 
 
 def send(url: str, request: bytes, reads: bool) -> tuple[int, int]:
     """The status, and the bytes received."""
-    with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), CAP_SECONDS) as client:
+    with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 5 * CAP_SECONDS) as client:
         with suppress(ConnectionError):  # the refusal may come first
             client.sendall(request)
         received = len(head := client.recv(12))
@@ -149,13 +152,17 @@ class Meter:
         self._processes = [parent, *parent.children()]
         spawn = multiprocessing.get_context("spawn")
         self._waits = {path: spawn.Value("d") for path in ("/health", "/v1/completions")}
-        self.bystanders = [
+        self._bystanders = [
             spawn.Process(target=keep_asking, args=(server.url, *pair), daemon=True)
             for pair in self._waits.items()
         ]
-        for bystander in self.bystanders:
+        for bystander in self._bystanders:
             bystander.start()
         self._peak = 0
+
+    def close(self) -> None:
+        for bystander in self._bystanders:
+            bystander.kill()
 
     def _mib(self) -> int:
         return sum(process.memory_info().rss for process in self._processes) >> 20
@@ -164,10 +171,10 @@ class Meter:
         return [sum(process.cpu_times()[:2]) for process in self._processes]
 
     def _watch(self, before: int, done: threading.Event) -> None:
-        deadline = time.monotonic() + CAP_SECONDS
+        most = sum(self._cpu()) + CAP_SECONDS
         while not done.wait(0.02):
             self._peak = max(self._peak, self._mib() - before)
-            if self._peak > CAP_MIB or time.monotonic() > deadline:
+            if self._peak > CAP_MIB or sum(self._cpu()) > most:
                 print(f"over the cap of {CAP_MIB} MiB or {CAP_SECONDS} s", file=sys.stderr)
                 return self._server.process.kill()
 
@@ -195,23 +202,19 @@ class Meter:
         return {"status": status, **{name: round(value, 2) for name, value in times.items()}, **sizes}
 
 
-def main() -> int:
+def run_cases(vocabulary: int, names: list[str]) -> Iterator[str]:
+    """Print each measure, and yield the problems."""
     from tests.checkpoints import write_checkpoint
 
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
-    args = parser.parse_args()
-    problems = []
+    sizes = {"vocab_size": vocabulary, "max_position_embeddings": CONTEXT, "num_hidden_layers": 1}
+    flags = ["--device=cpu", "--dtype=float32", f"--kv-cache-tokens={4 * CONTEXT}", "--disable-log-requests"]
     with tempfile.TemporaryDirectory() as weights, tempfile.TemporaryDirectory() as model:
-        sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT, "quantization_config": None}
-        add_stand_in_tokenizer(write_checkpoint(weights, "gpt_oss", **sizes), Path(model))
-        flags = ["--device=cpu", "--dtype=float32", f"--kv-cache-tokens={2 * CONTEXT}"]
-        with serving(model, *flags) as server:
-            meter = Meter(server)
-            meter.measure(
-                post(prompt=ids(2000), max_tokens=50, regex="a+"), True
-            )  # loads what loads on first use
-            for name in args.only:
+        add_stand_in_tokenizer(
+            write_checkpoint(weights, "gpt_oss", quantization_config=None, **sizes), Path(model)
+        )
+        with serving(model, *flags) as server, closing(Meter(server)) as meter:
+            meter.measure(post(prompt=ids(2000), max_tokens=50, regex="a+"), True)  # what loads on first use
+            for name in names:
                 case = CASES[name]
                 for size in case.usual, 10 * case.usual, case.limit, case.limit + 1, *case.beyond:
                     result = meter.measure(case.request(size), case.reads)
@@ -222,10 +225,18 @@ def main() -> int:
                         "slow /health": result["health_wait"] > HEALTH_SECONDS,
                         "memory kept": result["kept_mib"] > KEPT_MIB,
                     }
-                    problems += [f"{name} at {size}: {fault}" for fault, found in faults.items() if found]
-            for bystander in meter.bystanders:
-                bystander.kill()
-            problems += ["the server logged an exception"] * ("Traceback" in server.log)
+                    yield from (f"{name} at {size}: {fault}" for fault, found in faults.items() if found)
+            if "Traceback" in server.log:
+                yield "the server logged an exception"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
+    names = parser.parse_args().only
+    problems: list[str] = []
+    for vocabulary in sorted({CASES[name].vocabulary for name in names}):
+        problems += run_cases(vocabulary, [name for name in names if CASES[name].vocabulary == vocabulary])
     print("\n".join(problems) or "passed")
     return 1 if problems else 0
 

@@ -36,13 +36,14 @@ class Load(NamedTuple):
     scale: int  # of the lengths of prompts
     words: int  # the most in a prompt, besides its shared prefix
     answers: tuple[int, ...]  # one of these is the most tokens that a request may ask for
+    burst: int  # the tokens of each choice, in the rare request that outgrows the cache
     slots: int
     cache_tokens: int
 
 
-SMALL = Load("cpu", 64, 1, 12, (1, 1, 2, 6), 32, 1280)
-LARGE = Load("cuda", 192, 12, 480, (48, 96, 96, 384), 256, 32768)
-PATIENCE_SECONDS = 120
+SMALL = Load("cpu", 64, 1, 12, (1, 1, 2, 6), 40, 48, 2048)
+LARGE = Load("cuda", 192, 12, 480, (48, 96, 96, 384), 96, 256, 32768)
+PATIENCE_SECONDS = 600  # a request with many long choices takes its turns with all the other clients
 GROWTH_MIB = 16  # allowed to each process, and to the GPU, over the second half
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
 TOOL = {"name": "check", "parameters": SCHEMA}
@@ -91,7 +92,11 @@ def draw_request(draw: random.Random, words: list[str], load: Load) -> tuple[str
         "stream": draw.random() < 0.6,
     }
     if path == "/v1/chat/completions" and draw.random() < 0.002:  # these outgrow the cache: preemption
-        return path, bodies[path] | common | {"n": min(24 * scale, 128), "max_tokens": 96, "ignore_eos": True}
+        return path, bodies[path] | common | {
+            "n": min(32 * scale, 128),
+            "max_tokens": load.burst,
+            "ignore_eos": True,
+        }
     return path, bodies[path] | common | draw.choice(OPTIONS)
 
 
@@ -117,7 +122,7 @@ async def one_client(
             ) as response:
                 reply = await response.read()
     except TimeoutError:
-        return "left" if leaves else "FAILED: hung"
+        return "left" if leaves else f"FAILED: hung: {data:.300}"
     except aiohttp.ClientError as failure:  # a connection that is closed on unread headers may be reset
         return "refused" if headers else f"FAILED: {failure!r}"
     if bad and 400 <= response.status < 500:
