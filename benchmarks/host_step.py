@@ -3,6 +3,7 @@
 python benchmarks/host_step.py
 
 The cache is paged as gpt-oss's is. Launches, and the work of `LLM` or the server, come on top.
+The times are this thread's CPU time, so other programs on its core count for little.
 """
 
 import gc
@@ -42,7 +43,7 @@ class NoModel:
         self.inputs.send(
             step, SIZES.of(sum(step.counts), len(step.counts)), SIZES.pad(step.sampled, SIZES.rows)
         )
-        self.sent = time.perf_counter()
+        self.sent = time.thread_time()
 
     def sample(self, step: Step, edits: Edits | None) -> Callable[[], Result]:
         return lambda: Result(self.inputs.last_tokens.numpy()[step.slots[: step.sampled]].tolist(), {}, [])
@@ -58,15 +59,15 @@ def main() -> None:
         """Microseconds until the first step is sent, and for each later turn."""
         prompts = [random.choices(range(LIMITS.vocab_size), k=prompt) for _ in range(requests)]
         params, turns = SamplingParams(max_tokens=new), 0
-        start = time.perf_counter()
+        start = time.thread_time()
         for number, ids in enumerate(prompts):
             scheduler.add(factory.make(number, ids, params))
         loop.turn()
-        first, second = runner.sent, time.perf_counter()
+        first, second = runner.sent, time.thread_time()
         while scheduler.busy:
             loop.turn()
             turns += 1
-        return 1e6 * (first - start), 1e6 * (time.perf_counter() - second) / turns
+        return 1e6 * (first - start), 1e6 * (time.thread_time() - second) / turns
 
     gc.disable()  # as it is while `LLM` steps
     for rows in (1, 64, 1792):
