@@ -5,6 +5,7 @@ numbers and the JSON strings.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from minimoe.text.syntaxes import TAG
 
 _TRACKED_KEYS = 64  # a rule's parameter has this many bits, one for each key that has been written
 _ANY = "(?s:.*)"
+_BARE_KEY = re.compile(r'(?!\s)[^"{}\[\],:<>]+(?<!\s)')  # any other key needs quotes to be read back
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31"
@@ -134,8 +136,11 @@ class ArgumentsGrammar:
         def member(key: str, node: Any) -> str:
             return f'{key} ":" {space} {self._value(node)} {space}'
 
+        def spell(key: str) -> str:
+            return key if not is_json and _BARE_KEY.fullmatch(key) else quoted(key)
+
         other = r'/"[^"\\\x00-\x1f]*"/' if is_json else r'/[^\s"{}\[\],:<>]+/'
-        members = self._members(option, member, f'"," {space}', quoted if is_json else str, other)
+        members = self._members(option, member, f'"," {space}', spell, other)
         return f'"{{" {space} {members} "}}"'
 
     def _entries(self, option: Node) -> str:

@@ -115,7 +115,10 @@ def _answer_grammar(answer: StructuredOutputsParams) -> dict[str, Any]:
 
 
 def _arguments_grammar(form: ReplyFormat, function: Mapping[str, Any]) -> dict[str, Any]:
-    schema = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
+    given = function.get("parameters") or {"additionalProperties": False}
+    if not isinstance(given, Mapping):
+        raise ValueError(f"the parameters of the function {function['name']!r} must be a JSON schema object")
+    schema = {"type": "object", **given}
     strict = bool(function.get("strict"))
     as_json = _json_grammar(schema)
     if strict and not (form.syntax and (form.syntax.entry or form.syntax.quote != '"')):

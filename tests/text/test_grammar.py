@@ -99,6 +99,20 @@ def test_no_reasoning_where_the_prompt_rules_it_out(tokenizers):
         assert not accepts(qwen, constraint, "<think>Hm</think>" + OSLO)
 
 
+@pytest.mark.parametrize("parameters", ["abc", [1]])
+def test_parameters_that_are_no_schema_are_refused(tokenizers, parameters):
+    with pytest.raises(ValueError, match="parameters of the function 'f'"):
+        accepts_call(tokenizers, "qwen", parameters, strict=False)
+
+
+def test_gemmas_masks_allow_only_keys_that_can_be_read_back(tokenizers):
+    parameters = {"properties": {"dc:title": {"type": "boolean"}}, "required": ["dc:title"]}
+    allows = accepts_call(tokenizers, "gemma", parameters, strict=True)
+    assert allows({'"dc:title"': True}) and not allows({"dc:title": True})
+    reply = write_calls("gemma", ("weather", {'"dc:title"': True}))
+    assert parse(tokenizers["gemma"], reply)[-1] == ("arguments", '{"dc:title": true}')
+
+
 def test_white_space_is_bounded(tokenizers):
     plain = tokenizers["plain"]
     constraint = compile_for(plain, Form(json={"x-guidance": {"whitespace_pattern": " +"}}))
