@@ -165,6 +165,23 @@ def test_openais_batch_lines_get_the_servers_replies(run, llm, tmp_path):
     assert "/v1/embeddings" in rows[3]["error"] and "top_k" in rows[4]["error"]
 
 
+def test_a_flag_that_a_batch_line_cannot_take_is_refused_and_a_body_beside_messages_is_the_users(
+    run, tmp_path
+):
+    records = [
+        {"url": "/v1/messages", "body": {"messages": user("dog")}},
+        {"url": "/v1/completions", "body": {"prompt": "dog"}},
+        {"messages": user("dog"), "body": {"mine": 1}},
+    ]
+    path = tmp_path / "batch.json"
+    refused, *served = rows_of(run, path, json.dumps(records), "--max-tokens", "2")
+    assert refused["error"] == "--ignore-eos does not apply to a line for /v1/messages"
+    assert [(row["completion_tokens"], "response" in row) for row in served] == [(2, True), (2, False)]
+    del records[0]["url"]
+    refused, served = rows_of(run, path, json.dumps(records[:2]), "--max-tokens", "2", "--raw")
+    assert "--raw does not apply" in refused["error"] and served["completion_tokens"] == 2
+
+
 def test_chat_remembers_clears_and_survives_a_turn_that_is_too_long(run, folder, monkeypatch):
     dictate(monkeypatch, folder, "<think>Hm</think>Yes</s>")
     seen = record_prompts(monkeypatch, folder)

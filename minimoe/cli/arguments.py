@@ -37,7 +37,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if args.config is not None:  # the command line wins
             saved = command.parse_args(list(respell(config_flags(args.config, command), command)))
             args = command.parse_args(words[1:], argparse.Namespace(command="serve", **vars(saved)))
-        _take_model_from_list(args)
+        _take_model_from_list(args, command)
     if getattr(args, "named_model", None) is not None:
         args.model = args.named_model
     if args.command == "generate" and args.raw and (args.system is not None or args.reasoning_effort):
@@ -45,12 +45,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def _take_model_from_list(args: argparse.Namespace) -> None:
+def _take_model_from_list(args: argparse.Namespace, command: argparse.ArgumentParser) -> None:
     """In `serve --api-key KEY MODEL`, a flag that takes several words has taken the model too."""
-    for words in args.api_key, args.served_model_name:
-        no_model = args.named_model is None and args.model is DEFAULT_MODEL
-        if no_model and isinstance(words, list) and len(words) > 1:
-            args.named_model = words.pop()
+    if args.named_model is not None or args.model is not DEFAULT_MODEL:
+        return
+    lists = [
+        words for words in (args.api_key, args.served_model_name) if isinstance(words, list) and words[1:]
+    ]
+    if len(lists) > 1:  # a wrong guess would send a key to the Hub as a model's name
+        command.error("put the model before --api-key and --served-model-name, which both have several words")
+    if lists:
+        args.named_model = lists[0].pop()
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:

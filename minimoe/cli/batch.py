@@ -38,19 +38,17 @@ def answer_file(session: Session, args: Namespace, entries: list[Entry]) -> None
 
 
 def _prepare(session: Session, args: Namespace, entry: Entry) -> "tuple[Job | None, Writer | None]":
+    if entry.error is not None:
+        return None, None
+    fields = entry.fields
     try:
-        if (
-            entry.error is None
-            and isinstance(entry.fields.get("body"), dict)
-            and "prompt" not in entry.fields
-        ):
-            writer = _batch_writer(session, args, entry.fields.get("url"), entry.fields["body"])
-            return session.compiled(writer.job), writer
-        if entry.error is None:
-            return entry_job(session, args, entry.fields, entry.tabular), None
+        if "prompt" in fields or "messages" in fields or not isinstance(fields.get("body"), dict):
+            return entry_job(session, args, fields, entry.tabular), None
+        writer = _batch_writer(session, args, fields.get("url"), fields["body"])
+        return session.compiled(writer.job), writer
     except ValueError as error:
         entry.error = str(error)
-    return None, None
+        return None, None
 
 
 def _batch_writer(session: Session, args: Namespace, url: object, body: dict[str, Any]) -> "Writer":
@@ -63,8 +61,15 @@ def _batch_writer(session: Session, args: Namespace, url: object, body: dict[str
     url = url or ("/v1/completions" if "prompt" in body else "/v1/chat/completions")
     if not isinstance(url, str) or url not in routes:
         raise ValueError(f'"url" must be one of {", ".join(routes)}, not {url!r}')
+    schema, writer = routes[url]
+    flags = flag_settings(args)
+    if args.reasoning_effort:
+        flags["reasoning_effort"] = args.reasoning_effort
+    idle = ["raw"] if args.raw and "prompt" not in schema.model_fields else []
+    if idle := idle + [name for name in flags if name not in schema.model_fields]:
+        raise ValueError(f"--{idle[0].replace('_', '-')} does not apply to a line for {url}")
     given = {name: value for name, value in body.items() if value is not None and name != "model"}
-    given = flag_settings(args) | {"reasoning_effort": args.reasoning_effort} | given | {"stream": False}
+    given = flags | given | {"stream": False}
     if args.system is not None:
         if "messages" not in given:
             raise ValueError('--system needs a body with "messages"')
@@ -72,7 +77,6 @@ def _batch_writer(session: Session, args: Namespace, url: object, body: dict[str
     jobs = session.jobs
     model = ServedModel(args.model, jobs.tokenizer_for("a batch line"), jobs.limits, session.defaults)
     model.template_defaults = jobs.template_defaults
-    schema, writer = routes[url]
     try:
         return writer(model, schema.model_validate(given))
     except ValueError as error:

@@ -226,6 +226,7 @@ def test_a_refusal_gives_its_reason(model, capsys, flags, cause):
         ("--hf-overrides yarn", "JSON object"),
         ("--config missing.yaml", "cannot read missing.yaml"),
         ("--no-such-flag", "--no-such-flag"),
+        ("--api-key one two --served-model-name small org/model", "put the model before"),
     ],
 )
 def test_a_flag_that_cannot_be_read_is_named(capsys, flags, cause):
