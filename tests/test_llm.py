@@ -26,6 +26,7 @@ from tests.text.vocabularies import write_byte_level
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 LONG = replace(GREEDY, max_tokens=200)
 ROOMY = SamplingParams(max_tokens=200)
+WITH_STOP = {"include_stop_str_in_output": True}
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 OPTIONS = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 4096}
@@ -55,7 +56,7 @@ def load(llm):
 
 def answer(llm, prompt, params, **options):
     """The one choice, after checking that a stream gives the same."""
-    call = llm.chat if isinstance(prompt, list) else llm.generate
+    call = llm.chat if isinstance(prompt, list) and isinstance(prompt[0], dict) else llm.generate
     [whole] = call(prompt, params, use_tqdm=False, **options)[0].outputs
     *pieces, last = llm.stream(prompt, params, **options)
     assert not any(piece.finish_reason or piece.tool_calls for piece in pieces)
@@ -93,13 +94,15 @@ def test_a_batch_keeps_its_order_and_each_prompts_settings(llm):
         "dog",
         {"prompt": "fox"},
         *({"prompt_token_ids": f(ids)} for f in (list, np.array, torch.tensor)),
+        ids,
     ]
-    settings = [replace(GREEDY, max_tokens=n) for n in (9, 1, 5, 5, 5)]
+    settings = [replace(GREEDY, max_tokens=n) for n in (9, 1, 5, 5, 5, 5)]
     results = llm.generate(prompts, settings)
     assert [r.outputs[0] for r in results] == [
         answer(llm, *pair) for pair in zip(prompts, settings, strict=True)
     ]
-    assert [len(r.outputs[0].token_ids) for r in results] == [9, 1, 5, 5, 5]
+    assert [len(r.outputs[0].token_ids) for r in results] == [9, 1, 5, 5, 5, 5]
+    assert results[-1].prompt_token_ids == ids and llm.generate(ids, settings[-1]) == results[-1:]
     assert llm.generate([]) == []
 
 
@@ -143,6 +146,9 @@ def test_a_prompt_is_scored_alone_and_found_in_the_cache(llm):
         ("X<s>Y</s>", {"skip_special_tokens": False}, "X<s>Y", None),
         ("X</s>Y<|turn|>Z!", {"ignore_eos": True, "stop": "!"}, "XYZ", "!"),
         ("X</think>Y", {"stop_token_ids": [317]}, "X", 317),
+        ("X</think>Y", {"stop_token_ids": [317], **WITH_STOP}, "X</think>", 317),
+        ("X</s>", {"skip_special_tokens": False, **WITH_STOP}, "X</s>", None),
+        ("X</s>", WITH_STOP, "X", None),
     ],
 )
 def test_where_an_answer_stops(llm, folder, monkeypatch, script, settings, text, stop_reason):
@@ -248,6 +254,8 @@ def test_options_that_cannot_be_honoured_are_refused_at_the_call(llm):
         llm.stream("dog", SamplingParams(prompt_logprobs=1))
     with pytest.raises(ValueError, match="need a list of messages"):
         llm.stream("dog", tools=TOOLS)
+    with pytest.raises(ValueError, match="output_kind"):
+        SamplingParams(output_kind="delta")
 
 
 def test_an_abandoned_stream_is_aborted(llm):

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NotRequired, TypedDict
+from numbers import Integral
+from typing import Any, NotRequired, TypedDict, TypeGuard
 
 from minimoe.engine import params
 
@@ -19,7 +20,7 @@ class TokensPrompt(TypedDict):
     cache_salt: NotRequired[str]
 
 
-PromptType = str | Mapping[str, Any]
+PromptType = str | list[int] | Mapping[str, Any]
 
 
 class RequestOutputKind(Enum):
@@ -39,11 +40,23 @@ class SamplingParams(params.SamplingParams):
 
     __hash__ = params.SamplingParams.__hash__
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise ValueError(f"output_kind must be a RequestOutputKind, not {self.output_kind!r}")
+
+
+def is_token_ids(prompt: object) -> TypeGuard[list[int]]:
+    """Whether a list is one prompt's ids, and not a list of prompts or messages."""
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Integral)
+
 
 def read_prompt(prompt: object) -> tuple[str | list[int], Mapping[str, Any]]:
     """The text or the token ids, and whatever else came with them."""
     if isinstance(prompt, str):
         return prompt, {}
+    if is_token_ids(prompt):
+        return list(prompt), {}
     if isinstance(prompt, Mapping):
         given = {key: value for key, value in prompt.items() if value is not None}
         if "multi_modal_data" in given:

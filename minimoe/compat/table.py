@@ -53,7 +53,8 @@ NOT_NEEDED = (
     Row("guided_decoding_backend", "There is one back end"),
     Row(
         "language_model_only limit_mm_per_prompt mm_encoder_tp_mode mm_processor_cache_gb "
-        "mm_processor_cache_type skip_mm_profiling",
+        "mm_processor_cache_type skip_mm_profiling mm_processor_kwargs media_io_kwargs "
+        "allowed_local_media_path",
         "Only text is taken",
     ),
     Row("max_loras max_lora_rank max_cpu_loras", "They matter only with `enable_lora`"),

@@ -107,7 +107,8 @@ class Choice:
         at_eos = last in self._eos_ids
         at_stop_token = not at_eos and last in self._stop_ids
         if reader := self._reader:
-            read = self._read(reader, ids[:-1] if at_eos or at_stop_token else ids)  # neither is text
+            hides_last = (at_eos or at_stop_token) and not self.params.include_stop_str_in_output
+            read = self._read(reader, ids[:-1] if hides_last else ids)
             if self.finish_reason:
                 return read
             self._gather(reader, reader.flush())

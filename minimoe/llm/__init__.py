@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from minimoe.compat.options import screen, translate
-from minimoe.compat.requests import PromptType, SamplingParams, read_prompt
+from minimoe.compat.requests import PromptType, SamplingParams, is_token_ids, read_prompt
 from minimoe.engine import params as core
 from minimoe.jobs.chat import Chat
 from minimoe.jobs.factory import JobFactory
@@ -74,9 +74,9 @@ class LLM:
         use_tqdm: bool = True,
         **options: Any,
     ) -> list[RequestOutput]:
-        """Continue each prompt: a string, or `{"prompt_token_ids": [...]}`."""
+        """Continue each prompt: a string, a list of token ids, or `{"prompt_token_ids": [...]}`."""
         screen(options)
-        batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        batch = [prompts] if isinstance(prompts, str | Mapping) or is_token_ids(prompts) else list(prompts)
         return self._run(self._prompt_job, batch, sampling_params, use_tqdm)
 
     def chat(
@@ -193,7 +193,7 @@ class LLM:
         params = self._checked(sampling)
         if params.prompt_logprobs is not None:
             raise ValueError("a stream has no place for prompt_logprobs: use generate or chat")
-        if isinstance(prompt, list | tuple):
+        if isinstance(prompt, list | tuple) and not is_token_ids(prompt):
             return self._chat_job(self._session.jobs, tools, variables or {}, prompt, params)
         if tools or variables:
             raise ValueError("tools and chat_template_kwargs need a list of messages, not a raw prompt")

@@ -80,13 +80,15 @@ def test_only_a_control_token_stops_the_reasoning(tokenizers):
     assert found == ([("reasoning", "ab")], "</think>")
 
 
-def test_a_stop_token_of_the_answer_does_not_cut_a_call(tokenizers):
+@pytest.mark.parametrize(("include", "text"), [(False, "So"), (True, "So:")])
+def test_a_stop_token_of_the_answer_does_not_cut_a_call(tokenizers, include, text):
     tokenizer = tokenizers["qwen"]
     [colon] = tokenizer.encode(":", False)
+    reply = write_calls("qwen", ("f", {"a": 1})) + "So: no"
     found = read(
-        tokenizer, write_calls("qwen", ("f", {"a": 1})) + "So: no", binds_calls=True, stop_token_ids=[colon]
+        tokenizer, reply, binds_calls=True, stop_token_ids=[colon], include_stop_str_in_output=include
     )
-    assert found == ([("call", "f"), ("arguments", '{"a": 1}'), ("content", "So")], colon)
+    assert found == ([("call", "f"), ("arguments", '{"a": 1}'), ("content", text)], colon)
 
 
 def test_an_ordinary_stop_token_does_not_cut_json(tokenizers):

@@ -13,6 +13,7 @@ class Stops:
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, binds_calls: bool = False) -> None:
         self.params = params
+        self.token_bytes = tokenizer.token_bytes
         # An ordinary stop token may not cut JSON that masks enforce, so the engine is not told of it. Then
         # it only ends an answer that is not JSON.
         form = params.structured_outputs
@@ -76,8 +77,8 @@ class ReplyReader:
         pieces = self.flush()
         if self.stop_reason is None:
             self.stop_reason = self._stops.tags.get(token, token)
-            if self._include_stop and isinstance(self.stop_reason, str):
-                pieces.append((kind, self.stop_reason))
+            if self._include_stop and (text := self._stops.token_bytes(token).decode(errors="replace")):
+                pieces.append((kind, text))
         return pieces
 
     def _cut(self, pieces: list[Piece], matcher: StopMatcher) -> list[Piece]:
