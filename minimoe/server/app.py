@@ -86,8 +86,7 @@ def create_app(
         title="minimoe",
         version="1",
         lifespan=lifespan,
-        docs_url=None,  # these two pages load scripts from another site
-        redoc_url=None,
+        openapi_url=None,  # its own pages load scripts from another site
         responses={"4XX": {"description": "Refused: the body says why"}},
         generate_unique_id_function=lambda route: route.name,
     )
@@ -134,6 +133,10 @@ def _add_get_routes(app: FastAPI, model: ServedModel, dispatcher: Dispatcher) ->
     async def retrieve_model(name: str) -> Response:
         model.check_name(name)
         return JSONResponse({"id": name or model.name, **card})
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def describe() -> Response:  # not async, so on a thread: the first call takes a second
+        return JSONResponse(app.openapi())
 
     @app.get("/version")
     async def version() -> Response:

@@ -13,7 +13,7 @@ BODY_BYTES = 16 << 20
 BODY_SECONDS = 120  # to send one
 NESTING = 64  # levels
 CONTAINERS = 1 << 18  # objects and arrays
-STRINGS = 1 << 20  # keys too
+STRINGS = 3 << 17  # keys too, which parse slowest: room for a bias on all of the largest vocabulary
 VALUES = 1 << 22
 
 # A field

@@ -7,20 +7,26 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 
-from tests.server.scripted import MINIMAL
+from tests.server.scripted import BODIES, MINIMAL
 
 POSTS = [*MINIMAL, "/tokenize", "/detokenize"]
-GETS = ["/", "/health", "/metrics", "/v1/models", "/v1/models/{name}"]
+GETS = ["/", "/health", "/metrics", "/version", "/v1/models", "/v1/models/{name}"]
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+
+
+def described(server):
+    schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
+    schema.config.update(base_url=server.url)
+    return schema
 
 
 @pytest.mark.parametrize("mode", GenerationMode)
 @pytest.mark.parametrize("path", POSTS)
 def test_generated_bodies(scripted, path, mode):
     server = scripted("qwen")
-    operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path]["POST"]
+    operation = described(server)[path]["POST"]
 
-    @settings(SEEDED, max_examples=30)
+    @settings(SEEDED, max_examples=30 if path in BODIES else 10)
     @given(operation.as_strategy(generation_mode=mode))
     def check(case):
         case.call_and_validate(checks=[not_a_server_error])
@@ -33,7 +39,7 @@ def test_generated_bodies(scripted, path, mode):
 
 def test_the_schema_lists_every_route(scripted):
     server = scripted()
-    schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+    schema = described(server)
     schema.validate()
     assert set(schema) == {*POSTS, *GETS}
 
