@@ -46,7 +46,12 @@ STEPS = {  # each row's new tokens, and its length with them
 def check(step):
     plan = step.plan(kernels)
     out = step.attend(kernels, plan)
-    assert_close(out, step.attend(reference), BF16_OPERAND, f"starts {step.starts[:20].tolist()}")
+    results = [out, step.attend(reference)]
+    if (
+        step.gate is not None
+    ):  # which shrinks a row's size, and not the error of an element that it lets through
+        results = [(y / step.gate[: step.live].float().sigmoid().view(y.shape)).bfloat16() for y in results]
+    assert_close(*results, BF16_OPERAND, f"starts {step.starts[:20].tolist()}")
     assert_equal(step.attend(kernels, plan, prefetch=True), out, "a second layer on the same plan")
 
 

@@ -7,6 +7,7 @@ import torch
 
 from minimoe import kernels
 from minimoe.kernels import reference
+from minimoe.kernels.deltanet import deltanet
 from minimoe.kernels.reference.deltanet import unpack_state
 from minimoe.kernels.types import DELTA_CHUNK, DeltaNet
 from tests.kernels.compare import assert_close, assert_equal
@@ -116,7 +117,13 @@ def test_gated_delta(device, heads, rows):
 
 
 @pytest.mark.parametrize("rows", [sanitized("decode"), sanitized("mixed")])
-def test_padding_rows_and_tokens(device, rows):
+def test_padding_rows_and_tokens(device, rows, monkeypatch):
+    """The gates take the twin's product, since racecheck aborts in cuBLAS's bf16 one."""
+    monkeypatch.setattr(
+        deltanet,
+        "linear",
+        lambda *inputs, out_dtype, prefetch: reference.linear(*inputs, out_dtype=out_dtype),
+    )
     check(DeltaStep(make_net(2, 4, device), STEPS[rows], device, padding=7))
 
 
