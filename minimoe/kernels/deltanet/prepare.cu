@@ -114,8 +114,9 @@ struct DeltaPrepare {
 // `logits` is [tokens, 2 * ValueHeads]. The grid is (KeyHeads, items or fewer). Shared memory: the tile or the
 // triangles, whichever is larger, and 1,024 bytes.
 template <int KeyHeads, int ValueHeads>
-__global__ __launch_bounds__(256, 2) void delta_prepare(const DeltaArguments a, const DeltaWork* list, int items,
-                                                        const float* logits, const Prepared out) {
+__global__ __launch_bounds__(256, kHopper ? 2 : 1) void delta_prepare(const DeltaArguments a, const DeltaWork* list,
+                                                                      int items, const float* logits,
+                                                                      const Prepared out) {
   using Prepare = DeltaPrepare<KeyHeads, ValueHeads>;
   constexpr int kSharing = Prepare::kSharing, kRuns = kDeltaChunk / Prepare::kRun;
   __shared__ typename Prepare::Gates gates;
