@@ -66,7 +66,8 @@ def chat(path: str, count: int) -> bytes:
 
 def tools(count: int) -> bytes:
     listed = [
-        {"name": f"tool{i}", "parameters": {"properties": {"a": {"type": "string"}}}} for i in range(count)
+        {"name": f"tool{i}", "parameters": {"properties": {f"a{i}": {"type": "string"}}}}
+        for i in range(count)
     ]
     return post("/v1/responses", input="a", tools=listed, tool_choice="required", max_output_tokens=4)
 

@@ -7,6 +7,7 @@ import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,12 +24,14 @@ from minimoe.text.schemas import Node, Schema, answer_schema, field, listed_valu
 _WHITESPACE = r"[ \t\r\n]{1,32}"  # between JSON tokens: room to indent, but not to pad for ever
 _LONGEST_SCHEMA = 1 << 18  # characters
 _LONGEST_PATTERN = 1 << 16
+_MOST_IN_ANY_ORDER = 128  # functions: such grammars are large, and llguidance holds 65,536 symbols in all
 _MOST_OPTIONAL_KEYS = 1024  # of one object: compiling takes time in their square
 # An optional key puts four items in a row of the parser. Verbose errors would quote the reply.
 _PARSER_LIMITS = LLParserLimits(max_items_in_row=8 * _MOST_OPTIONAL_KEYS, verbose_errors=False)
 # llguidance's advice is for those who write grammars and set its options.
 _PLAINER_ERRORS = {
     "coerce_one_of": "the options of a oneOf may overlap: use anyOf, or give each a required tag",
+    "symbols.len()": "the schemas together are over the limit of 65,536 grammar symbols",
     "left-recursive": f"it has too many choices in one place: the limit is {_PARSER_LIMITS.max_items_in_row}",
 }
 _STACK_BYTES = 1 << 29  # reserved, not used: enough for the deepest grammar of those lengths
@@ -58,9 +61,13 @@ def build_grammar(
         parts["answer"] = _answer_grammar(answer)
     rule = None if calls and calls.required else "@answer" if answer else "TEXT"
     arguments = {}
-    for i, function in enumerate(calls.functions if calls else ()):
-        parts[f"call{i}"] = _arguments_grammar(form, function)
-        arguments[function["name"]] = f"@call{i}"
+    functions = calls.functions if calls else ()
+    names: dict[str, str] = {}  # of the parts, by their text: equal ones are compiled once
+    for function in functions:
+        part = _arguments_grammar(form, function, crowded=len(functions) > _MOST_IN_ANY_ORDER)
+        name = names.setdefault(json.dumps(part), f"call{len(names)}")
+        parts[name] = part
+        arguments[function["name"]] = f"@{name}"
     lark = form.lark(prompt_ids, rule, arguments, parallel=bool(calls and calls.parallel))
     main = {"lark_grammar": lark + "\nTEXT: /(.|\\n)*/"}
     return _checked([main, *({**part, "name": name} for name, part in parts.items())])
@@ -114,15 +121,21 @@ def _answer_grammar(answer: StructuredOutputsParams) -> dict[str, Any]:
     return json.loads(text)["grammars"][0] if text.startswith('{"grammars"') else {"lark_grammar": text}
 
 
-def _arguments_grammar(form: ReplyFormat, function: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments_grammar(form: ReplyFormat, function: Mapping[str, Any], crowded: bool) -> dict[str, Any]:
     given = function.get("parameters") or {"additionalProperties": False}
     if not isinstance(given, Mapping):
         raise ValueError(f"the parameters of the function {function['name']!r} must be a JSON schema object")
     schema = {"type": "object", **given}
     strict = bool(function.get("strict"))
     as_json = _json_grammar(schema)
-    if strict and not (form.syntax and (form.syntax.entry or form.syntax.quote != '"')):
+    writes_json = not (form.syntax and (form.syntax.entry or form.syntax.quote != '"'))
+    if strict and writes_json:
         return as_json
+    if crowded and writes_json:
+        as_json["json_schema"]["x-guidance"] |= {"lenient": True, "coerce_one_of": True}
+        with suppress(ValueError):
+            _checked([as_json])
+            return as_json
     if strict:  # so that no syntax takes a schema whose meaning llguidance cannot keep
         _checked([as_json])
 
@@ -132,7 +145,7 @@ def _arguments_grammar(form: ReplyFormat, function: Mapping[str, Any]) -> dict[s
         return {"lark_grammar": lark}
 
     try:
-        return compiled(as_json["json_schema"])
+        return compiled({} if crowded and not strict else as_json["json_schema"])
     except (ValueError, RecursionError) as error:
         if strict:
             raise ValueError(f"in the function {function['name']!r}, {error}") from None

@@ -379,3 +379,18 @@ def test_only_a_strict_function_needs_every_keyword_enforced(tokenizers):
     compile_for(tokenizers["qwen"], calls=Calls([function], required=True))
     with pytest.raises(ValueError, match="path"):
         compile_for(tokenizers["qwen"], calls=Calls([function | {"strict": True}], required=True))
+
+
+@pytest.mark.parametrize("family", ["qwen", "glm"])
+def test_a_crowd_of_functions_gets_small_grammars(tokenizers, monkeypatch, family):
+    monkeypatch.setattr("minimoe.text.grammar._MOST_IN_ANY_ORDER", 2)
+    functions = [{"name": name, "parameters": CITY} for name in ("a", "b", "c")]
+    tokenizer = tokenizers[family]
+    for name, city, allowed in (
+        ("a", "Oslo", True),
+        ("c", "Rome", True),
+        ("d", "Oslo", False),
+        ("b", "Bern", family == "glm"),
+    ):
+        constraint = compile_for(tokenizer, calls=Calls(functions, True), enable_thinking=False)
+        assert accepts(tokenizer, constraint, write_calls(family, (name, {"city": city}))) == allowed
