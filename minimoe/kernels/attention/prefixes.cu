@@ -33,9 +33,9 @@ __device__ void each_tile(const int* common, const PrefixShape& shape, F f) {
 
 // Two rows that hold one page at the same place have the same tokens up to it. `common` is scratch, one for each row.
 template <int Threads>
-__global__ __launch_bounds__(Threads) void find_prefixes(const int* starts, const int* lengths, const int* slots,
-                                                         Rows<const int> page_table, PrefixShape shape, int* common,
-                                                         Prefix* prefixes, Work* list) {
+__global__ __launch_bounds__(Threads, 1) void find_prefixes(const int* starts, const int* lengths, const int* slots,
+                                                            Rows<const int> page_table, PrefixShape shape, int* common,
+                                                            Prefix* prefixes, Work* list) {
   __shared__ int scratch[Threads / 32], placed_items, placed_parts;
   if (threadIdx.x == 0) placed_items = placed_parts = 0;
   wait_for_inputs();  // and no early start of the next kernel

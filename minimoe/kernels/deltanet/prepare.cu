@@ -89,7 +89,8 @@ struct DeltaPrepare {
   // Two threads find a column of T by forward substitution, in float32, each holding four of every eight rows.
   // `transposed[j][i]` is A_ij.
   __device__ static void solve(const Triangle& transposed, int column, float strength, bf16* to, int rows) {
-    const int first = lane_id() % 2 * 4;
+    // On other cards, the compiler would hold all that follows from this through the whole kernel, and spill.
+    const int first = kHopper ? lane_id() % 2 * 4 : opaque(lane_id() % 2 * 4);
     const auto row_of = [&](int i) { return i / 4 * 8 + first + i % 4; };
     float x[kDeltaChunk / 2];
 #pragma unroll
