@@ -46,12 +46,13 @@ STEPS = {  # each row's new tokens, and its length with them
 def check(step):
     plan = step.plan(kernels)
     out = step.attend(kernels, plan)
-    results = [out, step.attend(reference)]
-    if (
-        step.gate is not None
-    ):  # which shrinks a row's size, and not the error of an element that it lets through
-        results = [(y / step.gate[: step.live].float().sigmoid().view(y.shape)).bfloat16() for y in results]
-    assert_close(*results, BF16_OPERAND, f"starts {step.starts[:20].tolist()}")
+    want, noise = step.attend(reference), BF16_OPERAND
+    if step.gate is not None:  # the error is a share of the row's size before the gate, which then scales it
+        gate = step.gate[: step.live].float().sigmoid().view(want.shape)
+        noise = (
+            noise * gate * (want / gate).norm(dim=2, keepdim=True) / want.float().norm(dim=2, keepdim=True)
+        )
+    assert_close(out, want, noise, f"starts {step.starts[:20].tolist()}")
     assert_equal(step.attend(kernels, plan, prefetch=True), out, "a second layer on the same plan")
 
 
