@@ -1,4 +1,9 @@
+import signal
+
 import pytest
+
+# A shell's background job ignores SIGINT, and so would its children, which the tests of Ctrl-C cannot have.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

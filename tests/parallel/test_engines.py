@@ -74,7 +74,7 @@ def test_ranks_listen_on_loopback_and_go_with_their_llm(model):
     next(stream)
     stream.close()
     with pytest.raises(ValueError, match="context limit"):
-        llm.generate("Hello", SamplingParams(max_tokens=5000))
+        llm.generate({"prompt_token_ids": [1] * 5000})
     [result] = llm.generate("Hello", SamplingParams(max_tokens=3), use_tqdm=False)
     assert len(result.outputs[0].token_ids) == 3
 

@@ -182,4 +182,4 @@ def test_compiling_ahead_covers_every_rank(tmp_path, monkeypatch):
     monkeypatch.setattr(jit, "build", lambda kernels, arch: names.update(kernel.name for kernel in kernels))
     compile_model(str(tmp_path), "sm_90a", EngineOptions(tensor_parallel_size=4))
     assert {name for name in names if name.startswith("order_rows")} == {"order_rows<17>", "order_rows<16>"}
-    assert "rope_and_store_latent<4>" in names
+    assert "rope_and_store_latent<4, bf16>" in names
