@@ -9,6 +9,9 @@ PROMPT ?= Explain in two sentences what a Mixture-of-Experts model is.
 # finds on disk (its find-links setting) is taken before any download.
 TORCH ?=
 
+# Processes that run the tests. With a GPU there is one, since some tests fill the card.
+WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
+
 BIN := $(VENV)/bin
 
 # Between them, these use every dependency.
@@ -22,7 +25,7 @@ run: $(VENV)/.installed
 	@$(BIN)/python generate.py "$(PROMPT)" $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 # The lowest versions that pyproject.toml allows, laid over the environment, with CUDA 12's compiler in place of 13's.
 # Torch stays as it is, since its floor is a download of gigabytes.
