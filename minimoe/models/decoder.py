@@ -24,7 +24,7 @@ class Decoder:
     head: Tensor | PackedWeights  # [vocab_size and padding, hidden]; `embedding` itself if they are tied
     vocab_size: int
     max_positions: int
-    dtype: torch.dtype  # of activations and the cache
+    dtype: torch.dtype  # of activations, and by default of the cache
     embedding_scale: float = 1.0
     logits_cap: float | None = None  # the bound that logits approach smoothly
     communicator: Communicator | None = None  # the ranks, if the layers and `head` are one rank's share
