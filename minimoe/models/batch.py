@@ -40,9 +40,10 @@ class Batch:
     starts: Tensor  # [rows + 1]: row r owns tokens starts[r] to starts[r + 1]
     lengths: Tensor  # [rows]: cached tokens of the row, this step's included
     slots: Tensor  # [rows]: the row's line of the page tables
-    prefill: bool  # False promises that no row has more than one token
+    prefill: bool  # False promises that no row has more than `row_tokens`
     page_tables: Sequence[Tensor]  # each [slots, pages]
     locations: Sequence[Tensor]  # for each page table, [tokens]: page * PAGE_SIZE + offset, or -1
     layer_tables: Sequence[int]  # each layer's page table; -1 for a layer that keeps a state
     states: StateRows | None = None  # if any layer keeps a state
     wanted: Tensor | None = None  # [tokens]: negative where nobody reads the token's final hidden state
+    row_tokens: int = 1  # the most that a decoding row has

@@ -36,14 +36,16 @@ def plan_attention(
     latent: bool = False,
     head_dim: int | None = None,
     common_prefixes: bool = False,
+    row_tokens: int = 1,
+    invariant: bool = False,
 ) -> AttentionPlan:
     """Deal a step's rows out to the GPU's blocks, on the device. Layers with one window share the plan.
 
     Row `r` owns tokens `starts[r]` to `starts[r + 1]` of the step's `tokens`, which are the last of its
     `lengths[r]` cached ones; its pages are `page_table[slots[r]]`. A row may own no tokens. A query at
-    position `p` sees keys `p - window + 1` to `p`. `prefill=False` promises that no row owns two tokens.
-    `head_dim` is needed for grouped heads (GQA) wider than 128. `latent` is multi-head latent attention
-    (MLA).
+    position `p` sees keys `p - window + 1` to `p`. A row of up to `row_tokens` is a decode row, which
+    is cut along its keys. `prefill=False` promises that there are no others. `head_dim` is needed for grouped
+    heads (GQA) wider than 128. `latent` is multi-head latent attention (MLA).
 
     `common_prefixes` promises that two rows with one full page at the same place have equal entries before
     it, as a prefix cache does. Neighbouring decode rows then read their common pages once.

@@ -23,6 +23,8 @@ def plan_attention(
     latent: bool = False,
     head_dim: int | None = None,
     common_prefixes: bool = False,
+    row_tokens: int = 1,
+    invariant: bool = False,
 ) -> AttentionPlan:
     """Record a step's rows. Plain torch needs no work lists."""
     return AttentionPlan(starts, lengths, slots, page_table, window, heads, kv_heads, tokens, latent)

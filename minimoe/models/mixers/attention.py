@@ -26,7 +26,12 @@ class Pages(NamedTuple):
 def _pages(batch: Batch, table: int, **shape: Any) -> Pages:
     rows = batch.starts, batch.lengths, batch.slots, batch.page_tables[table]
     plan = kernels.plan_attention(
-        *rows, tokens=len(batch.tokens), prefill=batch.prefill, common_prefixes=True, **shape
+        *rows,
+        tokens=len(batch.tokens),
+        prefill=batch.prefill,
+        row_tokens=batch.row_tokens,
+        common_prefixes=True,
+        **shape,
     )
     return Pages(batch.positions, batch.locations[table], plan)
 
