@@ -26,6 +26,7 @@ class EngineOptions:
     enforce_eager: bool = False  # launch every kernel directly, with no CUDA graphs
     seed: int | None = None  # of the requests that have none, so that a program's runs repeat
     hf_overrides: Mapping[str, Any] | None = None  # laid over config.json
+    logprobs_mode: str = "raw_logprobs"  # "processed_logprobs": of the distribution that is sampled from
 
     def __post_init__(self) -> None:
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(self.device)):
@@ -34,6 +35,10 @@ class EngineOptions:
             raise ValueError(f'dtype must be "auto", "bfloat16" or "float32", not {self.dtype!r}')
         if self.kv_cache_dtype not in ("auto", "fp8"):
             raise ValueError(f'kv_cache_dtype must be "auto" or "fp8" (E4M3), not {self.kv_cache_dtype!r}')
+        if self.logprobs_mode not in ("raw_logprobs", "processed_logprobs"):
+            raise ValueError(
+                f'logprobs_mode must be "raw_logprobs" or "processed_logprobs", not {self.logprobs_mode!r}'
+            )
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, 1)

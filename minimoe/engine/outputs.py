@@ -12,7 +12,7 @@ FinishReason = Literal["stop", "length", "error"]
 
 
 class TokenLogprobs(NamedTuple):
-    """One position under the model's own distribution: before penalties, masks and temperature."""
+    """One position under the model's own distribution, unless `logprobs_mode` asks for the processed one."""
 
     token_id: int
     logprob: float
@@ -86,6 +86,7 @@ class Output(NamedTuple):
     num_cached_tokens: int = 0
     error: str | None = None
     queue_seconds: float = 0.0  # from `add` until its first step, in the request's first output
+    routed_experts: NDArray | None = None  # of the tokens before the last that no earlier output had
 
 
 class Stats(NamedTuple):

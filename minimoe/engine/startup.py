@@ -87,7 +87,8 @@ def load(
     ends = tuple(token for token in _end_tokens(folder, options) if 0 <= token < model.vocab_size)
     limits = Limits(model.vocab_size, length, min(Limits.max_logprobs, model.vocab_size), ends)
     cache_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else model.dtype
-    return Runner(model, StepSizes(slots, budget, padded=device.type != "cpu"), length, cache_dtype), limits
+    sizes = StepSizes(slots, budget, padded=device.type != "cpu")
+    return Runner(model, sizes, length, cache_dtype, options.logprobs_mode == "processed_logprobs"), limits
 
 
 def start(

@@ -21,7 +21,14 @@ from minimoe.kernels.products.linear import head_linear, linear
 from minimoe.kernels.products.pack import pack_weights
 from minimoe.kernels.routing.routing import add_norm_route, order_rows, permute, route
 from minimoe.kernels.runtime.nvrtc import KernelError
-from minimoe.kernels.sampling.sampling import adjust_logits, cap_logits, logprobs, mask_logits, sample
+from minimoe.kernels.sampling.sampling import (
+    adjust_logits,
+    cap_logits,
+    logprobs,
+    mask_logits,
+    process_logits,
+    sample,
+)
 from minimoe.kernels.types import (
     DELTA_CHUNK,
     GEGLU,
@@ -70,6 +77,7 @@ __all__ = [
     "permute",
     "plan_attention",
     "plan_delta",
+    "process_logits",
     "rms_norm",
     "rope_and_store",
     "rope_and_store_latent",

@@ -160,6 +160,7 @@ def logit_calls(t):
     logits, seeds = f32(t, 201_088), meta(t, dtype=torch.int64)
     cuts = {"top_k": i32(t), "top_p": f32(t), "min_p": f32(t)}
     yield call("sample", logits=logits, temperature=f32(t), **cuts, seeds=seeds, positions=i32(t))
+    yield call("process_logits", logits=logits, temperature=f32(t), **cuts)
     yield call("cap_logits", logits=logits, cap=30.0)
     yield call("logprobs", logits=logits, tokens=i32(t), n=5)
     yield call("adjust_logits", logits=logits, rows=i32(7), tokens=i32(7), penalty=f32(7), offset=f32(7))

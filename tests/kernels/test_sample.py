@@ -68,6 +68,23 @@ def test_tied_negative_and_unaligned_logits(device, vocab):
     check_sample(logits, sampling(SETTINGS * 4, device))
 
 
+@pytest.mark.parametrize("vocab", [49_155, 37])
+def test_processed_logits_are_those_that_are_drawn_from(device, vocab):
+    logits = make_logits(len(SETTINGS), vocab, device)
+    arguments = sampling(SETTINGS, device)
+    tokens = kernels.sample(logits, *arguments)
+    raw = logits.clone()
+    wanted = logits.clone()
+    reference.process_logits(wanted, *arguments[:4])
+    kernels.process_logits(logits, *arguments[:4])
+    kept = logits.isfinite()
+    assert kept.gather(1, tokens.long()[:, None]).all()
+    assert kept.sum(1)[[0, 1, 2, 7, 8, 9]].tolist() == [vocab, vocab, 20, 1, 1, 1]
+    assert (kept != wanted.isfinite()).sum(1).max() <= 1  # top-p's sum is float32 on a GPU
+    heat = torch.where(arguments[0] > 0, arguments[0], 1)[:, None]
+    assert_close(logits[kept], (raw / heat)[kept])
+
+
 def test_a_token_does_not_depend_on_the_batch(device):
     logits, arguments = make_logits(27 * len(SETTINGS), 49_155, device), sampling(SETTINGS * 27, device)
     tokens = kernels.sample(logits, *arguments)

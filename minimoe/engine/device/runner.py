@@ -20,7 +20,15 @@ from minimoe.models.decoder import Decoder
 class Runner:
     """Starts with a cache of one page and one state, which is enough to warm up, and without graphs."""
 
-    def __init__(self, model: Decoder, sizes: StepSizes, max_length: int, cache_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        sizes: StepSizes,
+        max_length: int,
+        cache_dtype: torch.dtype,
+        processed_logprobs: bool = False,
+    ) -> None:
+        self._processed_logprobs = processed_logprobs
         self.model = model
         self.device = model.device
         self.layout = CacheLayout(model.cache_specs, cache_dtype, model.device)
@@ -102,5 +110,5 @@ class Runner:
         layout = self.layout
         self.sizes = sizes
         self.inputs = Inputs(sizes, layout, max_length, self.device)
-        self.sampler = Sampler(self.model, self.inputs, sizes)
+        self.sampler = Sampler(self.model, self.inputs, sizes, self._processed_logprobs)
         self.caches = layout.allocate(pages, states)

@@ -38,8 +38,9 @@ def entries(slices: Iterable[Logprobs]) -> list[TokenLogprobs]:
 
 
 class Sampler:
-    def __init__(self, model: Decoder, inputs: Inputs, sizes: StepSizes) -> None:
+    def __init__(self, model: Decoder, inputs: Inputs, sizes: StepSizes, processed: bool) -> None:
         self._model = model
+        self._processed = processed  # a sampled token's logprobs are those that it was drawn with
         self._inputs = inputs
         self._device = model.device
         self._sizes = sizes
@@ -73,7 +74,7 @@ class Sampler:
         wanted = self._within(part, edits.logprob_rows) if edits else []
         raw = logits
         if edits and not edits.only_reports:
-            if wanted:
+            if wanted and not self._processed:
                 raw = kernels.gather_rows(logits, wanted[0])
             if adjusted := self._within(part, edits.rows, edits.tokens, edits.penalties, edits.offsets):
                 kernels.adjust_logits(logits, *adjusted)
@@ -86,6 +87,9 @@ class Sampler:
         kernels.scatter_rows(self._inputs.last_tokens, inputs.slots, tokens)
         if not (edits and wanted):
             return None
+        if self._processed:
+            kernels.process_logits(logits, inputs.temperature, inputs.top_k, inputs.top_p, inputs.min_p)
+            raw = logits if edits.only_reports else kernels.gather_rows(logits, wanted[0])
         chosen = kernels.gather_rows(tokens, wanted[0]).clamp_min_(0)  # a NaN row's is not reported
         return _logprobs(raw[: len(chosen)], chosen, edits.top)
 

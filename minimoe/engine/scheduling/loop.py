@@ -35,7 +35,7 @@ class Loop:
                 self.runner.forward(plan.step)
             self._commit()
             if plan:
-                self._in_flight = plan, self.runner.sample(plan.step, self.scheduler.edits(plan))
+                self._in_flight = plan, self._sample(plan)
                 self.scheduler.settle(plan)
             if not self.overlap:
                 self._commit()
@@ -44,6 +44,9 @@ class Loop:
             self.scheduler.reset(f"a step was cut short by {error!r}")
             raise
         return self.scheduler.take_outputs()
+
+    def _sample(self, plan: Plan) -> Callable[[], Result]:
+        return self.runner.sample(plan.step, self.scheduler.edits(plan))
 
     def _commit(self) -> None:
         if self._in_flight:

@@ -82,7 +82,7 @@ class Request:
         if length - self.prompt_length == 1:
             return self._first_output([token], reason, logprobs)
         # Output's own constructor would take half of this function's time.
-        return tuple.__new__(Output, (self.id, [token], reason, logprobs, None, self.cached, None, 0.0))
+        return tuple.__new__(Output, (self.id, [token], reason, logprobs, None, self.cached, None, 0.0, None))
 
     def _first_output(
         self, tokens: list[int], reason: FinishReason | None, logprobs: list[TokenLogprobs] | None

@@ -19,4 +19,11 @@ from minimoe.kernels.reference.routing import (
     unpermute,
     unpermute_add_rms_norm,
 )
-from minimoe.kernels.reference.sampling import adjust_logits, cap_logits, logprobs, mask_logits, sample
+from minimoe.kernels.reference.sampling import (
+    adjust_logits,
+    cap_logits,
+    logprobs,
+    mask_logits,
+    process_logits,
+    sample,
+)

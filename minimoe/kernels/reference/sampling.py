@@ -68,6 +68,16 @@ def sample(
     return tokens.masked_fill(flagged, -1).int()
 
 
+def process_logits(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> None:
+    """Divide by the temperature, and set what the filters drop to -inf, in place."""
+    for row in (temperature >= 1e-5).nonzero()[:, 0].tolist():
+        heat = float(temperature[row])
+        own = _clean(logits[row])
+        kept = _kept(own, heat, int(top_k[row]), float(top_p[row]), float(min_p[row]))
+        logits[row] = -math.inf
+        logits[row, kept] = own[kept] / heat
+
+
 def cap_logits(logits: Tensor, cap: float) -> None:
     logits.div_(cap).tanh_().mul_(cap)
 

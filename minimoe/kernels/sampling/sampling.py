@@ -55,6 +55,21 @@ def sample(
 
 
 @operator
+def process_logits(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> None:
+    """In place: make `logits` those of the distribution that `sample` draws from. Greedy rows stay."""
+    _check_logits(logits)
+    draws = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    for name, tensor in draws.items():
+        check(name, tensor, torch.int32 if name == "top_k" else torch.float32, (len(logits),), logits.device)
+    divert_cpu(logits)
+    seeds = top_k.new_zeros(len(logits), dtype=torch.int64)  # as positions too: the noise is not used
+    pointers = struct.pack("6Q", *map(jit.pointer, (*draws.values(), seeds, seeds)))
+    arguments = (jit.rows(logits), jit.rows(logits), logits.shape[1], pointers, _summarize(logits, pointers))
+    kernel = jit.Kernel("sampling/process.cu", "process_logits<>")
+    jit.launch(kernel, logits.device, len(logits), _ROW_THREADS, *arguments)
+
+
+@operator
 def logprobs(logits: Tensor, tokens: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each row: its int32 token's logprob and rank from 1, and the best `n` logprobs and tokens."""
     _check_logits(logits)
