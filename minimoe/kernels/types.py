@@ -102,6 +102,13 @@ class PackedWeights:
     fp8_activations: bool = False
     zeros: Tensor | None = None  # like `scales`
     row_scales: Tensor | None = None
+    pool: Tensor | None = None  # uint8: if given, products read copies in here, and `data` may lie anywhere
+    places: Tensor | None = None  # [groups] int64: the byte of `pool` at which each copy starts
+
+    @property
+    def memory(self) -> Tensor:
+        """What products read the matrices from."""
+        return self.data if self.pool is None else self.pool
 
     def rounds_tokens(self, rows: int) -> bool:
         """Whether a product of that many rows runs in FP8: only once arithmetic bounds it."""

@@ -13,9 +13,11 @@ struct Matrices {
   static constexpr int kGroups = Groups, kOutputs = Outputs, kColumns = Columns;
   static constexpr bool kGated = Gated;
   static constexpr int kBands = ceil_div(Outputs, Gated ? 32 : 64), kChunks = ceil_div(Columns, 64);
+  static constexpr int64_t kBandBytes = kChunks * kChunkBytes<Format>;
 
-  __device__ static const uint8_t* band(const uint8_t* weights, int group, int band) {
-    return weights + int64_t(group * kBands + band) * (kChunks * kChunkBytes<Format>);
+  // The matrices lie end to end, unless a table says where each is.
+  __device__ static const uint8_t* band(const uint8_t* weights, const int64_t* places, int group, int band) {
+    return weights + (places ? __ldcg(places + group) : group * kBands * kBandBytes) + band * kBandBytes;
   }
 };
 
@@ -43,6 +45,7 @@ struct ProductArguments {
   int prefetch;             // the weights and offsets may be read before the wait
   const float* row_scales;  // [groups, rows], in the formats that have them
   float cubic;              // SwiGLU's
+  const int64_t* places;    // [groups]: each matrix's distance from `weights` in bytes, or null
 };
 
 // Turns a warp's sums for one strip into outputs.

@@ -92,24 +92,25 @@ struct GroupedProduct {
     return aligned_shared() + T::kStages * kTokenBytes + (stage * T::kBands + band) * kBandBytes;
   }
 
-  __device__ static void load_weights(const Stages& ring, const uint8_t* weights, const Item& item, int step) {
+  __device__ static void load_weights(const Stages& ring, const uint8_t* first_band, const Item& item, int step) {
     const uint64_t policy = l2_policy(T::kTokens <= 64);
 #pragma unroll
     for (int band = 0; band < T::kBands; ++band) {
       if (M::kBands % T::kBands && item.first_band + band >= M::kBands) break;
-      const uint8_t* from = M::band(weights, item.group, item.first_band + band) + step * kBandBytes;
+      const uint8_t* from = first_band + band * M::kBandBytes + step * kBandBytes;
       ring.copy_by_warp(band_at(ring.stage, band), from, kBandBytes, policy);
     }
   }
 
   // One warp streams the weights. They do not depend on x, so it fills the ring before it waits for that.
-  __device__ static void produce_weights(Stages ring, const Table& table, const uint8_t* weights) {
+  __device__ static void produce_weights(Stages ring, const Table& table, const ProductArguments& a) {
     table.each_item([&](const Item& item) {
+      const uint8_t* first_band = M::band(a.weights, a.places, item.group, item.first_band);
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step, ring.advance()) {
         if (ring.lap == 1 && ring.stage == 0) wait_for_inputs(), start_next_kernel();
         ring.acquire();
-        load_weights(ring, weights, item, step);
+        load_weights(ring, first_band, item, step);
         ring.publish();
       }
     });
@@ -281,7 +282,7 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void grouped_linear(const 
   if (warp_id() >= T::kConsumers / 32) {
     if constexpr (kWide) set_registers<56>();
     if (warp_id() == T::kConsumers / 32) {
-      Product::produce_weights(typename Product::Stages(barriers), table, a.weights);
+      Product::produce_weights(typename Product::Stages(barriers), table, a);
     } else {
       wait_for_inputs();
       start_next_kernel();

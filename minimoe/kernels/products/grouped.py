@@ -38,7 +38,7 @@ def check_product(x: Tensor, weights: PackedWeights, offsets: Tensor | None, sou
     check("x", x, activation_types(x), (None, columns), x.device, strided=True, aligned=True)
     check("offsets", offsets, torch.int32, (groups + 1,), x.device)
     check("source", source, torch.int32, (None,), x.device)
-    home = weights.data.device
+    home = weights.memory.device
     require(home == x.device, f"weights must be packed on {x.device}, not on {home}")
     require(offsets is not None or groups == 1, f"offsets are needed for {groups} groups")
 
@@ -62,10 +62,10 @@ def launch_product(
     in_fp8 = weights.rounds_tokens(count)
     x, scales = _quantize(x) if in_fp8 else (x, None)
     act = weights.activation or SwiGLU()
-    pointers = map(jit.pointer, (scales, weights.data, weights.bias, offsets, source))
+    pointers = map(jit.pointer, (scales, weights.memory, weights.bias, offsets, source))
     numbers = (weights.factor, act.alpha, act.limit, act.shift, count, prefetch)
-    more = (jit.pointer(weights.row_scales), act.cubic)
-    arguments = struct.pack("16s5Q16s4fiiQf4x", jit.rows(x), *pointers, jit.rows(out), *numbers, *more)
+    more = (jit.pointer(weights.row_scales), act.cubic, jit.pointer(weights.places))
+    arguments = struct.pack("16s5Q16s4fiiQf4xQ", jit.rows(x), *pointers, jit.rows(out), *numbers, *more)
 
     tiles = FP8_TILING if in_fp8 else choose_tiles(count, weights.shape, chunk_bytes, card)
     if isinstance(tiles, Strips):

@@ -66,7 +66,7 @@ __global__ __launch_bounds__(32 * Warps, Blocks) void grouped_few(const ProductA
 
   // Request the first weights. Loads come back in order, so tokens that are ready go ahead of them.
   if (!a.prefetch) gather();
-  const uint8_t* chunks = M::band(a.weights, tile.group, strip / 4) + warp * kChunkBytes<Format>;
+  const uint8_t* chunks = M::band(a.weights, a.places, tile.group, strip / 4) + warp * kChunkBytes<Format>;
   Share<Format> shares[Depth];
   const auto request = [&](int turn) {
     if (has_turn(turn)) shares[turn % Depth].read(chunks + turn * Warps * kChunkBytes<Format>, strip % 4);

@@ -53,6 +53,9 @@ def format_of(weight: Tensor, scales: Tensor | None, zeros: Tensor | None) -> Fo
 def dequantize(weights: PackedWeights, group: int) -> Tensor:
     """One group's matrix in float32: each code's value, times the scales of its block and of its row."""
     codes = weights.data[group]
+    if weights.places is not None:
+        copy = weights.memory[int(weights.places[group]) :][: codes.nbytes]
+        codes = copy.view(codes.dtype).view(codes.shape)
     _, rows, columns = weights.shape
 
     def spread(by_block: Tensor) -> Tensor:
