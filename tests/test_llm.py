@@ -247,6 +247,24 @@ def test_one_bad_prompt_is_named_and_nothing_stays_queued(llm, prompt, params, c
         llm.generate(["dog", prompt, "fox"], [GREEDY, params, GREEDY])
 
 
+def test_a_batch_starts_while_its_later_prompts_are_read(llm, monkeypatch):
+    prompts = [[7] * 40 + [token] for token in range(10, 15)]
+    plain = llm.generate(prompts, GREEDY, use_tqdm=False)
+    engine = llm._session._engine
+    loads, step = [], engine.step
+    monkeypatch.setattr(engine, "step", lambda: loads.append(sum(load(llm)[:2])) or step())
+    monkeypatch.setattr(llm._session, "_head_start", 1)
+    llm.reset_prefix_cache()
+    early = llm.generate(prompts, GREEDY)
+    assert loads[:2] == [2, 5]
+    assert [result.outputs for result in early] == [result.outputs for result in plain]
+    assert [result.num_cached_tokens for result in early] == [0, 32, 32, 32, 32]
+    with pytest.raises(ValueError, match=r"prompt 5: .*320"):
+        llm.generate([*prompts, [320]], GREEDY)
+    prompts[0].clear()
+    assert early[0].prompt_token_ids == [7] * 40 + [10]
+
+
 def test_options_that_cannot_be_honoured_are_refused_at_the_call(llm):
     with pytest.raises(ValueError, match="2 prompts but 1 SamplingParams"):
         llm.generate(["dog", "fox"], [GREEDY])

@@ -56,7 +56,7 @@ def read_prompt(prompt: object) -> tuple[str | list[int], Mapping[str, Any]]:
     if isinstance(prompt, str):
         return prompt, {}
     if is_token_ids(prompt):
-        return list(prompt), {}
+        return prompt, {}
     if isinstance(prompt, Mapping):
         given = {key: value for key, value in prompt.items() if value is not None}
         if "multi_modal_data" in given:
@@ -66,7 +66,7 @@ def read_prompt(prompt: object) -> tuple[str | list[int], Mapping[str, Any]]:
                 ids = ids.tolist() if hasattr(ids, "tolist") else ids
                 if not isinstance(ids, list | tuple | range):
                     raise ValueError(f"prompt_token_ids must be a list of integers, not {type(ids).__name__}")
-                return list(ids), given
+                return ids if isinstance(ids, list) else list(ids), given
             if isinstance(given.get("prompt"), str):
                 return given["prompt"], given
     raise ValueError(f'a prompt is a string or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}')

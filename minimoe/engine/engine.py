@@ -67,7 +67,8 @@ class Engine:
 
         `n`, stop strings and structured outputs are the caller's: as choices, aborts and a constraint.
         Each `client` gets a fair share of the steps. Sequences that come with the same `params` or
-        `prompt_ids` object share what is made of it: `params` must not change, nor the ids before a `step`.
+        `prompt_ids` object share what is made of it: `params` and an array of ids must not change, nor a list
+        of ids before a `step`.
         """
         self._check_open()
         self._scheduler.add(self._requests.make(request_id, prompt_ids, params, choice, constraint, client))

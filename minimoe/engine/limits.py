@@ -51,13 +51,13 @@ class Limits:
             )
 
     def pack(self, where: str, ids: Sequence[int]) -> "array[int]":
-        """The ids in an array, if all are in the vocabulary."""
+        """The ids in an array, if all are in the vocabulary. One that this has made is not copied."""
         packed = array("I")
         try:
-            if isinstance(ids, list):
-                packed.fromlist(ids)  # the quickest way
+            if isinstance(ids, array) and ids.typecode == packed.typecode:
+                packed = ids
             else:
-                packed = array("I", ids)
+                packed.fromlist(ids if isinstance(ids, list) else list(ids))  # the quickest way
         except TypeError:
             raise ValueError(f"token ids in {where} must be integers") from None
         except OverflowError:

@@ -1,6 +1,7 @@
 """One sequence of a job: its tokens, turned into the pieces of a reply."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress, groupby
 from operator import itemgetter
@@ -15,8 +16,7 @@ from minimoe.text.replies import Piece, ReplyReader
 class Prompt:
     """What a prompt's choices share. The first of them fills in what the engine reports."""
 
-    ids: list[int]
-    packed: Sequence[int]  # the same in an array, which is quick to send and to copy
+    ids: "array[int]"  # a tenth of a list's memory, and quick to send
     text: str | None = None  # if it was given as text
     logprobs: Scores | None = None
     cached_tokens: int = 0

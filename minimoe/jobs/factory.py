@@ -82,7 +82,7 @@ class JobFactory:
         if keep and len(ids) > keep:
             return self._prompt(ids[-keep:], None, params)
         self.limits.check_length(len(ids), params)
-        return Prompt(ids, self.limits.pack("the prompt", ids), text)
+        return Prompt(self.limits.pack("the prompt", ids), text)
 
     def _with_bad_words(self, params: SamplingParams) -> SamplingParams:
         """A word has other tokens after a space than at the start of a line."""

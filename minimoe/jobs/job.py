@@ -47,9 +47,7 @@ class Job:
 
     def submit(self, first_id: int, client: int, grammar: str | None = None) -> Submit:
         later = replace(self.params, prompt_logprobs=None) if self.shares_scores else self.params
-        return Submit(
-            first_id, [prompt.packed for prompt in self.prompts], self.params, later, grammar, client
-        )
+        return Submit(first_id, [prompt.ids for prompt in self.prompts], self.params, later, grammar, client)
 
     @property
     def shares_scores(self) -> bool:

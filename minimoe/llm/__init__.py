@@ -31,7 +31,7 @@ class LLM:
     """A model, loaded in this process from a Hub name or a folder. Threads may share one.
 
     An option left at None is chosen for you, and `options` takes the rest of docs/vllm.md. A bad request
-    raises `ValueError` before any of its batch is queued, and the engine goes on working. Under torchrun,
+    raises `ValueError` at once. None of its batch goes on, and the engine stays usable. Under torchrun,
     only rank 0 returns from the constructor: the others work for it, and exit when it is closed.
     """
 
@@ -173,17 +173,20 @@ class LLM:
         shared = None if isinstance(sampling, list | tuple) else self._checked(sampling)
         if shared is None and len(sampling) != len(batch):
             raise ValueError(f"there are {len(batch)} prompts but {len(sampling)} SamplingParams")
-        jobs: list[Job] = []
-        for index, prompt in enumerate(batch):
+        tokenizer = self._session.jobs.tokenizer
+        takers: list[list[Taker]] = []
+
+        def job_at(index: int) -> Job:
             try:
-                jobs.append(make(prompt, shared or self._checked(sampling[index])))
+                job = make(batch[index], shared or self._checked(sampling[index]))
             except ValueError as error:
                 if len(batch) > 1:
                     error.args = (f"prompt {index}: {error}",)
                 raise
-        tokenizer = self._session.jobs.tokenizer
-        takers = [[Taker(choice, tokenizer) for choice in job.choices] for job in jobs]
-        with closing(self._session.run(jobs, progress)) as done:
+            takers.append([Taker(choice, tokenizer) for choice in job.choices])
+            return job
+
+        with closing(self._session.run(map(job_at, range(len(batch))), progress)) as done:
             return [
                 request_output(str(next(self._result_ids)), job, tokenizer, [taker.take() for taker in own])
                 for job, own in zip(done, takers, strict=True)

@@ -1,5 +1,6 @@
 """What `LLM` returns."""
 
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,6 +53,17 @@ class RequestOutput:
     finished: bool = True
 
 
+def _prompt_token_ids(result: RequestOutput) -> list[int]:
+    """The ids stay packed until they are read: few programs do, and a batch's lists can hold millions."""
+    if isinstance(ids := _IDS_SLOT.__get__(result), array):
+        _IDS_SLOT.__set__(result, ids.tolist())
+    return _IDS_SLOT.__get__(result)
+
+
+_IDS_SLOT = vars(RequestOutput)["prompt_token_ids"]
+RequestOutput.prompt_token_ids = property(_prompt_token_ids, _IDS_SLOT.__set__)  # type: ignore[assignment, misc]
+
+
 def request_output(
     request_id: str, job: Job, tokenizer: Tokenizer | None, outputs: list[CompletionOutput]
 ) -> RequestOutput:
@@ -61,7 +73,7 @@ def request_output(
     return RequestOutput(
         request_id=request_id,
         prompt=prompt.text,
-        prompt_token_ids=prompt.ids,
+        prompt_token_ids=prompt.ids,  # type: ignore[arg-type]
         prompt_logprobs=scores or None,
         num_cached_tokens=prompt.cached_tokens,
         outputs=outputs,

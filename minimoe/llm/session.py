@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import logging
+import math
 import signal
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("minimoe")
 _NEVER = 2**31 - 1
+_HEAD_START_TOKENS = 16384  # of prompts: a full step on a GPU
 
 
 def show_notes() -> None:
@@ -35,6 +37,14 @@ def show_notes() -> None:
         _log.setLevel(logging.INFO)
     if not _log.hasHandlers():
         _log.addHandler(logging.StreamHandler())
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    """A batch or a stream. To the engine it is one client."""
+
+    choices: dict[int, Choice] = field(default_factory=dict)  # by request id
+    bar: Any = None
 
 
 class Session:
@@ -48,9 +58,10 @@ class Session:
 
         self._engine = Engine(source.for_engine(options), options)
         self.jobs = JobFactory(tokenizer, self._engine.limits, source.default_chat_template_kwargs)
+        self._head_start = _HEAD_START_TOKENS if self._engine.device.type == "cuda" else math.inf
         self._steps = 0
         self._async_thread = ThreadPoolExecutor(1, "minimoe")  # starts at its first use
-        self._running: dict[int, tuple[Choice, Any]] = {}  # each with its progress bar, or None
+        self._running: dict[int, tuple[Choice, _Call]] = {}
         self._next_id = 0
         self._abandoned: list[int] = []
         self._stepping = False
@@ -82,16 +93,42 @@ class Session:
         backend = self.jobs.tokenizer_for("structured_outputs").backend
         return Vocabulary(backend.to_str(), backend.get_vocab_size(), self.jobs.limits)
 
-    def run(self, jobs: Sequence[Job], progress: bool) -> Generator[Job, None, None]:
-        """Each job, in order, as soon as it is complete."""
-        answers = sum(len(job.choices) for job in jobs)
-        shown = _progress_bar(answers) if progress and answers else nullcontext()
-        reports = any(job.params.logprobs is not None for job in jobs)
-        with shown as bar, _no_full_collections() if reports else nullcontext(), self._started(jobs, bar):
-            for job in jobs:
-                for choice in job.choices:
-                    self._step_until(partial(getattr, choice, "finish_reason"))
-                yield job
+    def run(self, jobs: Iterable[Job], progress: bool) -> Generator[Job, None, None]:
+        """Each job, in order, as soon as it is complete. If `jobs` raises, none of them goes on."""
+        with _no_full_collections(), self._calling() as call:
+            jobs = iter(jobs)
+            first = self._one_step_of(jobs)
+            self._queue(call, first)
+            if (following := next(jobs, None)) is not None:
+                with _undisturbed():
+                    self._step()  # the GPU runs it while the host makes the other jobs
+            rest = [] if following is None else [following, *jobs]
+            self._queue(call, rest)
+            with self._progress_bar(call) if progress and first else nullcontext():
+                for job in first + rest:
+                    for choice in job.choices:
+                        self._step_until(partial(getattr, choice, "finish_reason"))
+                    yield job
+
+    def _one_step_of(self, jobs: Iterator[Job]) -> list[Job]:
+        """Two at least, which shows the engine where their common prefix ends. On the CPU, all."""
+        taken = []
+        tokens = 0
+        for job in jobs:
+            taken.append(job)
+            tokens += sum(len(prompt.ids) for prompt in job.prompts)
+            if tokens >= self._head_start and len(taken) > 1:
+                break
+        return taken
+
+    def _progress_bar(self, call: _Call) -> Any:
+        from tqdm import tqdm
+
+        with self._news:
+            done = sum(choice.finish_reason is not None for choice in call.choices.values())
+            total = len(call.choices)
+            call.bar = tqdm(desc="Generating", total=total, initial=done, unit="answer", dynamic_ncols=True)
+        return call.bar
 
     def stream(self, job: Job) -> Generator[CompletionOutput, None, None]:
         with closing(self._rounds(job)) as rounds:
@@ -111,7 +148,8 @@ class Session:
     def _rounds(self, job: Job) -> Generator[list[CompletionOutput], None, None]:
         """What the job's choices have gained, if anything. A round steps unless another has meanwhile."""
         takers = [Taker(choice, self.jobs.tokenizer) for choice in job.choices]
-        with self._started([job], None):
+        with self._calling() as call:
+            self._queue(call, [job])
             seen = self._steps
             while takers:
                 self._step_until(partial(self._has_stepped, seen))
@@ -133,26 +171,30 @@ class Session:
                 self._running.clear()
                 self._engine.close()
 
+    def _queue(self, call: _Call, jobs: list[Job]) -> None:
+        if call.choices and not jobs:
+            return
+        with _undisturbed(), self._exclusive():
+            self._check_open()
+            client = next(iter(call.choices), self._next_id)
+            for job in jobs:
+                submit = job.submit(self._next_id, client)
+                self._next_id += len(job.choices)
+                for request_id, choice in enumerate(job.choices, submit.first_id):
+                    call.choices[request_id] = choice
+                    self._running[request_id] = choice, call
+                    submit.add_to(self._engine, request_id, job.constraint and job.constraint.copy())
+
     @contextmanager
-    def _started(self, jobs: Sequence[Job], bar: Any) -> Iterator[None]:
-        """Queue the jobs. However the caller leaves, abort what is unfinished."""
-        queued: dict[int, Choice] = {}
+    def _calling(self) -> Iterator[_Call]:
+        """However the caller leaves, abort what is unfinished."""
+        call = _Call()
         try:
-            with _undisturbed(), self._exclusive():
-                self._check_open()
-                client = self._next_id
-                for job in jobs:
-                    submit = job.submit(self._next_id, client)
-                    self._next_id += len(job.choices)
-                    for request_id, choice in enumerate(job.choices, submit.first_id):
-                        queued[request_id] = choice
-                        self._running[request_id] = choice, bar
-                        submit.add_to(self._engine, request_id, job.constraint and job.constraint.copy())
-            yield
+            yield call
         finally:
             # The garbage collector may close a stream in the middle of a step, so this cannot wait for
             # the lock. Its holder does the aborts.
-            self._abandoned += [i for i, choice in queued.items() if not choice.finish_reason]
+            self._abandoned += [i for i, choice in call.choices.items() if not choice.finish_reason]
             if self._abandoned:
                 with _undisturbed():
                     if self._lock.acquire(blocking=False):
@@ -190,7 +232,7 @@ class Session:
 
     def _deliver(self, outputs: list[Output]) -> None:
         for output in outputs:
-            choice, bar = self._running[output.request_id]
+            choice, call = self._running[output.request_id]
             if choice.ids_only and output.finish_reason is None:
                 choice.token_ids += output.token_ids
                 continue
@@ -201,8 +243,8 @@ class Session:
                     self._engine.abort(output.request_id)
                 if output.error:
                     _log.warning("A request failed: %s", output.error)
-                if bar is not None:
-                    bar.update()
+                if call.bar is not None:
+                    call.bar.update()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -261,7 +303,7 @@ def _undisturbed() -> Iterator[None]:
 
 @contextmanager
 def _no_full_collections() -> Iterator[None]:
-    """Logprobs are many small objects that stay. They would set off sweeps of the heap that idle the GPU."""
+    """Results are many small objects that stay. They would set off sweeps of the heap that idle the GPU."""
     thresholds = gc.get_threshold()
     gc.set_threshold(*thresholds[:2], _NEVER)
     try:
@@ -269,9 +311,3 @@ def _no_full_collections() -> Iterator[None]:
     finally:
         if thresholds[2] != _NEVER:  # or another call is to restore them
             gc.set_threshold(*thresholds)
-
-
-def _progress_bar(answers: int) -> Any:
-    from tqdm import tqdm
-
-    return tqdm(total=answers, desc="Generating", unit="answer", dynamic_ncols=True)

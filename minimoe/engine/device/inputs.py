@@ -9,6 +9,7 @@ The sampling inputs end at the anchor and the forward inputs start there. So eac
 depend on its own size alone, and any pair of them is one run of memory.
 """
 
+from array import array
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -120,7 +121,7 @@ class Inputs:
 
     def _fill_pages(self, to: ForwardInputs, step: Step) -> None:
         table, slot, first, count = np.array(step.page_runs).T
-        pages = np.array(step.pages, np.int32)
+        pages = np.frombuffer(array("I", step.pages), np.int32)  # several times quicker than `np.array`
         if not self._equal_pages:  # from the pool's pages to the kernels'
             spans = self._spans[table]
             numerators, denominators = self._strides[table.repeat(count)].T

@@ -57,7 +57,7 @@ class ServedModel(JobFactory):
                 return ids
         raise ValueError(f"the text is over the limit of {self.longest_text} tokens")
 
-    def check_spelled(self, sequences: list[list[int]], repeats: int = 1) -> None:
+    def check_spelled(self, sequences: Sequence[Sequence[int]], repeats: int = 1) -> None:
         counts = Counter(token for ids in sequences for token in ids)
         size = sum(len(self.tokenizer.token_bytes(token)) * count for token, count in counts.items())
         if size * repeats > bounds.DECODED_BYTES:

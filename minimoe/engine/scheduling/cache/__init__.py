@@ -1,6 +1,7 @@
 """The cache's bookkeeping: who holds which page, and which pages hold known prefixes."""
 
 from array import array
+from bisect import bisect_left
 from typing import NamedTuple
 
 from minimoe.engine.scheduling.cache.lease import Lease
@@ -28,7 +29,7 @@ class Cache:
         self.pages = Pool(pages, len(paging.tables))
         self.states = States(states, paging.hit_size, prefix_caching) if states else None
         self._pools = [self.pages, self.states.pool] if self.states else [self.pages]
-        self._last_opened = Lease(array("I"), b"", paging.hash_size)
+        self._nobody = self._last_opened = Lease(array("I"), b"", paging.hash_size)
 
     def lease(self, prompt: "array[int]", salt: bytes) -> Lease:
         """A lease that holds nothing yet."""
@@ -42,9 +43,10 @@ class Cache:
         if not seen:
             return _MISS
         lease.borrow_hashes(self._last_opened)
+        known = self._known(lease)
         for table, index in zip(self.paging.tables, self.pages.indexes, strict=True):
             if table.window is None:
-                seen = self.paging.align(_first_gap(lease, table, index, seen))
+                seen = self.paging.align(_first_gap(lease, table, index, seen, known))
         hit = seen
         while hit and (shorter := self._back_off(lease, hit)) < hit:
             hit = shorter
@@ -55,13 +57,16 @@ class Cache:
         tables = self.paging.tables
         needed = self.paging.needed(len(lease.tokens), match.hit)
         found = []  # each table's number, first page of the hit, and pages
+        known = min(self._known(lease), match.hit)
         for number, table in enumerate(tables if match.hit else ()):
             first = table.first_seen(match.hit)
-            digests = lease.digests(table.page_size, first, table.pages(match.hit))
+            whole = table.window is None
+            copied = self._last_opened.pages[number][: table.pages(known)] if known and whole else []
+            digests = lease.digests(table.page_size, first + len(copied), table.pages(match.hit))
             pages = list(map(self.pages.indexes[number].__getitem__, digests))
-            found.append((number, first, pages))
-            if table.window is None:  # a window moves on from its shared pages without freeing them
-                needed -= self.pages.count_held(pages)
+            found.append((number, first, copied + pages))
+            if whole:  # a window moves on from its shared pages without freeing them
+                needed -= len(copied) + self.pages.count_held(pages)
         if needed + reserved > self.pages.free or (self.states and not self.states.open(lease, match.hit)):
             return False
         lease.pages = [[] for _ in tables]
@@ -111,21 +116,30 @@ class Cache:
 
     def close(self, lease: Lease) -> None:
         for pages, first in zip(reversed(lease.pages), reversed(lease.first), strict=True):
-            self.pages.drop(reversed(pages[first:]))  # so that a prefix outlives its continuation
+            self.pages.drop(pages[first:][::-1])  # so that a prefix outlives its continuation
         lease.pages = []
         if self.states:
             self.states.close(lease)
 
     def forget(self, lease: Lease | None = None) -> None:
         """Let no later request find a prefix of this lease, or with None any prefix."""
+        self._last_opened = self._nobody
         for pool in self._pools:
             for home, index in enumerate(pool.indexes):
                 pool.forget(home, lease.hashes if lease else list(index))
 
     def clear(self) -> None:
         """Forget every lease and prefix."""
+        self._last_opened = self._nobody
         for pool in self._pools:
             pool.clear()
+
+    def _known(self, lease: Lease) -> int:
+        """The tokens that need no lookup: the last lease to be opened found them, and still holds them."""
+        last = self._last_opened
+        runs = range(min(len(lease.hashes), last.start // lease.hash_size) if last.pages else 0)
+        common = bisect_left(runs, True, key=lambda run: lease.hashes[run] != last.hashes[run])
+        return self.paging.align(common * lease.hash_size)
 
     def _back_off(self, lease: Lease, hit: int) -> int:
         """`hit` if its snapshot and its windows' pages are all there, or else the next length to try."""
@@ -153,15 +167,15 @@ class Cache:
         lease.first[number] = end
 
 
-def _first_gap(lease: Lease, table: Table, index: dict[bytes, int], length: int) -> int:
+def _first_gap(lease: Lease, table: Table, index: dict[bytes, int], length: int, known: int = 0) -> int:
     """Where the first page starts that a hit of `length` tokens needs and lacks, or else `length`."""
-    first = table.first_seen(length)
+    first = max(table.first_seen(length), table.pages(known))
     end = length // table.page_size
     batch = 1  # it grows, so that a miss costs one hash
     while first < end:
-        found = list(map(index.get, lease.digests(table.page_size, first, min(first + batch, end))))
-        if None in found:
-            return (first + found.index(None)) * table.page_size
+        found = list(map(index.__contains__, lease.digests(table.page_size, first, min(first + batch, end))))
+        if not all(found):
+            return (first + found.index(False)) * table.page_size
         first += batch
-        batch *= 2
+        batch *= 4
     return length

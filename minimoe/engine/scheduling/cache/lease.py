@@ -33,8 +33,10 @@ class Lease:
         size = self.hash_size
         hashes = self.hashes
         digest = hashes[-1] if hashes else self.salt
-        for start in range(len(hashes) * size, length, size):
-            digest = sha256(digest + self.tokens[start : start + size].tobytes()).digest()
+        new = self.tokens[len(hashes) * size : length].tobytes()
+        run = size * self.tokens.itemsize
+        for start in range(0, len(new), run):
+            digest = sha256(digest + new[start : start + run]).digest()
             hashes.append(digest)
         return hashes[length // size - 1]
 

@@ -1,7 +1,12 @@
 """Numbered places of equal size, pages or states, which requests share by reference count."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
+
+import numpy as np
+
+_FEW = 32  # places: below this, a call into NumPy costs more than it saves
 
 
 class Pool:
@@ -18,7 +23,7 @@ class Pool:
     def clear(self) -> None:
         """Forget every holder and prefix."""
         self.indexes = [{} for _ in self.indexes]
-        self.holders = [0] * self.total
+        self.holders = array("i", [0]) * self.total
         self._blank = list(range(self.total - 1, -1, -1))
         self._spare: OrderedDict[int, None] = OrderedDict()
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -30,7 +35,7 @@ class Pool:
         return len(self._blank) + len(self._spare) + len(self._idle)
 
     def count_held(self, places: list[int]) -> int:
-        return len(places) - list(map(self.holders.__getitem__, places)).count(0)
+        return len(places) - len(self._count(places, 0, 0))
 
     def take(self, count: int) -> list[int]:
         """Hold `count` free places to write to, or none if there are fewer."""
@@ -48,25 +53,29 @@ class Pool:
             self.holders[place] = 1
         return places
 
-    def hold(self, places: Iterable[int]) -> None:
+    def hold(self, places: list[int]) -> None:
         """Hold places that an index gave, to read them."""
-        holders = self.holders
-        for place in places:
-            if not holders[place]:
-                del (self._idle if place in self._idle else self._spare)[place]
-            holders[place] += 1
+        for place in self._count(places, +1, 1):
+            del (self._idle if place in self._idle else self._spare)[place]
 
-    def drop(self, places: Iterable[int], spare: bool = False) -> None:
-        holders = self.holders
+    def drop(self, places: list[int], spare: bool = False) -> None:
         findable = self._spare if spare else self._idle
-        for place in places:
-            holders[place] -= 1
-            if holders[place]:
-                continue
+        for place in self._count(places, -1, 0):
             if self._keys[place]:
                 findable[place] = None
             else:
                 self._blank.append(place)
+
+    def _count(self, places: list[int], change: int, sought: int) -> list[int]:
+        """Add `change` to each place's holders. Return those that then have `sought`, in order."""
+        if len(places) < _FEW:
+            for place in places:
+                self.holders[place] += change
+            return [place for place in places if self.holders[place] == sought]
+        holders = np.frombuffer(self.holders, np.int32)
+        index = np.frombuffer(array("L", places), np.int_)  # several times quicker than `np.array`
+        holders[index] += change
+        return index[holders[index] == sought].tolist()
 
     def publish(self, home: int, keys: Iterable[bytes], places: list[int]) -> None:
         """Make held places findable. Each replaces a free twin, which would be evicted sooner."""

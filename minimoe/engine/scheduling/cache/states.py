@@ -73,7 +73,7 @@ class States:
         step.snapshots.append((token, state))
 
     def _drop_snapshots(self, lease: Lease) -> None:
-        self.pool.drop(state for _, state in reversed(lease.saving))  # so that a prefix outlives the rest
+        self.pool.drop([state for _, state in reversed(lease.saving)])  # so that a prefix outlives the rest
         lease.saving = []
         if lease.source != lease.state:
             self.pool.drop([lease.source])

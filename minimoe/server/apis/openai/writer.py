@@ -48,7 +48,7 @@ class SampledWriter(Writer):
 
     def _prompt_extras(self, choice: Choice) -> Object:
         """These and `_extras` are the fields that vLLM adds to OpenAI's."""
-        fields: Object = {"prompt_token_ids": choice.prompt.ids} if self._gives_ids else {}
+        fields: Object = {"prompt_token_ids": choice.prompt.ids.tolist()} if self._gives_ids else {}
         if self.body.prompt_logprobs is not None and choice.prompt.logprobs:
             fields["prompt_logprobs"] = partial(self._speller.by_id, choice.prompt.logprobs)
         return fields
@@ -175,7 +175,9 @@ class CompletionWriter(ChoicesWriter):
         super().__init__(model, body, completion_job(model, body))
         echoed = self.job.prompts if body.echo else []
         model.check_spelled([prompt.ids for prompt in echoed], repeats=body.n)
-        self._echoes = [each.text or model.decode(each.ids, body.skip_special_tokens) for each in echoed]
+        self._echoes = [
+            each.text or model.decode(each.ids.tolist(), body.skip_special_tokens) for each in echoed
+        ]
         self._offsets: dict[Choice, _Offsets] = defaultdict(
             lambda: _Offsets(Detokenizer(model.tokenizer, body.skip_special_tokens))
         )
@@ -200,7 +202,7 @@ class CompletionWriter(ChoicesWriter):
         return entry | self._extras(choice, first) if self._has_extras else entry
 
     def _logprobs(self, choice: Choice, echo: str | None) -> Object:
-        prompt_ids = [] if echo is None else choice.prompt.ids
+        prompt_ids = [] if echo is None else choice.prompt.ids.tolist()
         scores = [choice.logprobs] if echo is None else [choice.prompt.logprobs or (), choice.logprobs]
         return {
             "tokens": partial(map, self._speller.name, chain(prompt_ids, choice.token_ids)),
