@@ -27,6 +27,7 @@ def made_up_model(folder: Path, device: torch.device, options: EngineOptions) ->
     for index, layer in enumerate(blueprint.build(torch.device("meta"), Split(None), survey=True).layers):
         firsts.setdefault(repr(_outline(layer)), index)
     blueprint.layers = layers = list(firsts.values())
+    blueprint.invariant = options.batch_invariant
     blueprint.open = _RandomCheckpoint
     decoder = blueprint.build(device, Split(None), fp8_activations=options.fp8_activations)
     if device.type == "cuda":

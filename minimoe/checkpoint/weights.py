@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class Weights:
     quantization: Quantization
     survey: bool = False  # only checking and sizing: no device's layout, or its limits, applies
     fp8_activations: bool = False  # for the FP8 matrices whose width is whole blocks
+    invariant: bool = False  # whether a token's results must have the same bits in any step
 
     def cache_scale(self, attention: str, kind: str) -> float:
         """The FP8 cache's scale for "k" or "v", or 1 if none is stored. Of one for each head, the largest."""
@@ -68,7 +69,7 @@ class Weights:
 
         `lasting` says that a plain result will be used as it is, and not packed.
         """
-        source = Source(self.checkpoint, parts, self.dtype, spare_rows, lasting)
+        source = Source(self.checkpoint, parts, self.dtype, spare_rows, lasting and not self.invariant)
         format, *others = set(map(self.format, parts))
         if others:
             return Matrix(PLAIN, self._dequantized(source))
@@ -107,7 +108,7 @@ class Weights:
         if self.survey or (format == PLAIN and self.dtype == torch.float32):  # packing serves bf16 products
             return PackedWeights("plain", shape, activation, stack.values, stack.scales, bias, **others)
         rounds = self.fp8_activations and isinstance(format, Fp8Blocks) and columns % format.block == 0
-        return kernels.pack_weights(
+        packed = kernels.pack_weights(
             stack.values,
             stack.scales,
             bias,
@@ -116,6 +117,13 @@ class Weights:
             fp8_activations=rounds,
             **others,
         )
+        return replace(packed, invariant=True) if self.invariant else packed
+
+    def dense(self, matrix: Matrix, bias: Tensor | None = None) -> Tensor | PackedWeights:
+        """A lone matrix for `kernels.linear`. A plain one stays as it is, for cuBLAS, without the bias."""
+        if matrix.format == PLAIN and not self.invariant:
+            return matrix.values
+        return self.pack(matrix, 1, None if bias is None else bias[None])
 
     def _dequantized(self, source: Source) -> Tensor:
         out = source.empty(self.dtype, scratch=not source.lasting)

@@ -109,6 +109,8 @@ def _add_model_options(parser: argparse.ArgumentParser, positional: bool) -> Non
     add("--tensor-parallel-size", type=int, default=1, metavar="N", help=about)
     about = "for FP8 checkpoints on Hopper: faster long prompts, at some cost in accuracy"
     add("--fp8-activations", action="store_true", help=about)
+    about = "give a request the same bits whatever shares its steps, at some cost in speed"
+    add("--batch-invariant", action="store_true", help=about)
     add("--kv-cache-dtype", metavar="TYPE", help="fp8 halves the KV cache, at some cost in accuracy")
 
 

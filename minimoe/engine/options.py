@@ -23,6 +23,7 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     tensor_parallel_size: int = 1  # processes that the model is split over, each with a GPU of its own
     fp8_activations: bool = False  # large products with FP8 weights round their input to FP8 too
+    batch_invariant: bool = False  # a request gets the same bits whatever shares its steps
     enforce_eager: bool = False  # launch every kernel directly, with no CUDA graphs
     seed: int | None = None  # of the requests that have none, so that a program's runs repeat
     hf_overrides: Mapping[str, Any] | None = None  # laid over config.json
@@ -51,6 +52,12 @@ class EngineOptions:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if not isinstance(self.hf_overrides, Mapping | None):
             raise ValueError(f"hf_overrides must be a dict of config.json's keys, not {self.hf_overrides!r}")
-        for name in ("enable_prefix_caching", "fp8_activations", "enforce_eager"):
+        for name in ("enable_prefix_caching", "fp8_activations", "batch_invariant", "enforce_eager"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be a bool, not {value!r}")
+        if self.batch_invariant and self.fp8_activations:
+            raise ValueError(
+                "batch_invariant excludes fp8_activations, which rounds tokens in large steps only"
+            )
+        if self.batch_invariant and self.tensor_parallel_size > 1:
+            raise ValueError("batch_invariant needs one rank: the order of NCCL's sums depends on their size")

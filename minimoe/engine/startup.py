@@ -76,6 +76,7 @@ def load(
         dtype,
         communicator,
         fp8_activations=options.fp8_activations,
+        invariant=options.batch_invariant,
         overrides=options.hf_overrides,
     )
     length = options.max_model_len or model.max_positions

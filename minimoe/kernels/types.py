@@ -38,6 +38,7 @@ class Router:
     gating: Gating
     held: range  # the experts, shared ones included, whose weights are on this device
     norm: Tensor | None = None  # the weight of a norm of its own, in place of the experts'
+    invariant: bool = False  # whether a token's choices must have the same bits among any others
     _arrivals: Tensor = field(init=False, repr=False)  # block counters, zero between launches
 
     # A shared gate makes the rows odd, for which cuBLAS is seven times slower: `weight` then lies in this.
@@ -104,6 +105,7 @@ class PackedWeights:
     row_scales: Tensor | None = None
     pool: Tensor | None = None  # uint8: if given, products read copies in here, and `data` may lie anywhere
     places: Tensor | None = None  # [groups] int64: the byte of `pool` at which each copy starts
+    invariant: bool = False  # whether a row's product must have the same bits among any others
 
     @property
     def memory(self) -> Tensor:
@@ -143,6 +145,8 @@ class AttentionPlan:
     head_dim: int | None = None
     prefix_work: Tensor | None = None
     prefix_parts: int = 0  # the most partial results that it leaves
+    row_tokens: int = 1
+    invariant: bool = False
 
 
 @dataclass(frozen=True)

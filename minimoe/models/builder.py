@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from minimoe.checkpoint.config import Config
-from minimoe.checkpoint.formats.base import PLAIN
+from minimoe.checkpoint.formats.base import PLAIN, Matrix
 from minimoe.checkpoint.formats.source import Part
 from minimoe.checkpoint.spans import Dim, Span, held
 from minimoe.checkpoint.weights import Weights
@@ -79,9 +79,8 @@ class Builder:
         if order is not None:
             matrix = matrix.map(lambda rows: self.weights.reorder(rows, order))
             bias = None if bias is None else self.weights.reorder(bias, order)
-        if matrix.format == PLAIN:  # it stays as it is, for cuBLAS
-            return Linear(matrix.values, bias)
-        return Linear(self.weights.pack(matrix, 1, None if bias is None else bias[None]))
+        weight = self.weights.dense(matrix, bias)
+        return Linear(weight, bias if isinstance(weight, Tensor) else None)
 
     def output(self, name: str, columns: Span, *, bias: bool = False) -> Linear:
         """The product that ends a mixer. The ranks' results are summed, so only the first adds the bias."""
@@ -158,6 +157,7 @@ class Builder:
             keys_are_values=keys_are_values,
             cache_scales=(self.weights.cache_scale(name, "k"), self.weights.cache_scale(name, "v")),
             communicator=self.split.communicator if qk_norm == "projection" else None,
+            invariant=self.weights.invariant,
         )
 
     def dense(self, name: str, inner: int) -> MLP:
@@ -179,7 +179,8 @@ class Builder:
         offsets = self.weights.vector(f"{name}.bias", count) if bias else None
         if offsets is not None and offsets.dtype != weight.dtype:
             weight = weight.to(offsets.dtype)
-        return Router(weight, offsets, gating, self.split.deal(count + gating.shared, "experts").indices)
+        own = self.split.deal(count + gating.shared, "experts").indices
+        return Router(weight, offsets, gating, own, invariant=self.weights.invariant)
 
     def experts(
         self,
@@ -270,9 +271,11 @@ class Builder:
             embedding = embedding._replace(name=self.checkpoint.pick(embedding.name, head.name))
             both = self.weights.plain([embedding], spare_rows=own.whole - vocab)
             self.checkpoint.skip(r"lm_head\.(?!bias).*")
-            return both, both if self.split.size == 1 else both[own.start : own.stop]
+            return both, self.weights.dense(
+                Matrix(PLAIN, both if self.split.size == 1 else both[own.start : own.stop])
+            )
         matrix = self.weights.matrix([head], spare_rows=rows - head.height, lasting=True)
-        packed = matrix.values if matrix.format == PLAIN else self.weights.pack(matrix)
+        packed = self.weights.dense(matrix)
         return self.weights.plain([embedding]), packed
 
     def _mlps(

@@ -37,6 +37,7 @@ def load_model(
     communicator: Communicator | None = None,
     *,
     fp8_activations: bool = False,
+    invariant: bool = False,
     overrides: Overrides = None,
 ) -> Decoder:
     """Load a checkpoint, having checked all of it first. On "meta", build from config.json alone.
@@ -51,6 +52,7 @@ def load_model(
             f"dtype must be {supported} on {device.type}, not {str(dtype).removeprefix('torch.')}"
         )
     model = Blueprint(Path(folder), overrides, dtype)  # a bad config is a better message than a missing file
+    model.invariant = invariant
     if fp8_activations and not any(isinstance(format, Fp8Blocks) for format in model.quantization.formats):
         raise ValueError(
             f"fp8_activations needs an FP8 checkpoint with block scales, and {folder} holds none"
@@ -98,6 +100,7 @@ class Blueprint:
         self.headers: Mapping[str, Stored] | None = None
         self.open = Checkpoint  # makes what gives the tensors their values
         self.layers: Sequence[int] | None = None  # build only these
+        self.invariant = False  # build with kernels whose sums do not depend on the batch
         self._family = FAMILIES[config.choice("model_type", sorted(FAMILIES))]
         inner = {key: value for key, value in overrides.items() if key not in _OUTER_KEYS}
         self._config = config.text_model().overridden(inner)
@@ -115,7 +118,9 @@ class Blueprint:
         self, device: torch.device, split: Split, *, survey: bool = False, fp8_activations: bool = False
     ) -> Decoder:
         with contextlib.closing(self.open(self.folder, self.headers, device)) as checkpoint:
-            weights = Weights(checkpoint, self._dtype, self.quantization, survey, fp8_activations)
+            weights = Weights(
+                checkpoint, self._dtype, self.quantization, survey, fp8_activations, self.invariant
+            )
             norm = checkpoint.pick(*(f"{trunk}.norm.weight" for trunk in self._trunks))
             trunk = norm.removesuffix(".norm.weight")
             decoder = self._family(Builder(self._config, weights, split, trunk, self.layers))

@@ -1,5 +1,7 @@
 """Valid calls of every operator on meta tensors, at real models' shapes. Use under `jit.collecting`."""
 
+from dataclasses import replace
+
 import torch
 
 from minimoe import kernels
@@ -50,6 +52,7 @@ def row_calls(t):
     yield call("order_rows", experts=i32(t, 4), num_experts=128)
     yield call("permute", x=x, experts=i32(t, 4), num_experts=128)
     yield call("add_norm_route", x=x, residual=x, **norm, router=router, live=i32(1))
+    yield call("add_norm_route", x=x, residual=x, **norm, router=replace(router, invariant=True))
     yield call("add_rms_norm", x=x, residual=x, **norm, pre_norm=meta(2880))
     yield call("join_branches", **rows, dense=x, residual=x, norms=meta(3, 2880), **norm)
     gating = Gating(8, shared=1, gated_shared=True, expert_scales=f32(256))
@@ -123,6 +126,9 @@ def attention_calls(t):
         plan = kernels.plan_attention(**step, **shape)
         options = {"value_dim": 512} if latent else {"sinks": f32(heads)}
         yield call("attention", q=meta(t, heads, size), cache=cache, plan=plan, scale=0.1, **options)
+        if t == 128:
+            plan = kernels.plan_attention(**step, **shape, head_dim=size, row_tokens=4, invariant=size > 64)
+            yield call("attention", q=meta(t, heads, size), cache=cache, plan=plan, scale=0.1, **options)
         if size > 64:
             narrow = meta(*cache.shape, dtype=FP8)
             yield call("attention", q=meta(t, heads, size), cache=narrow, plan=plan, scale=0.1, **options)

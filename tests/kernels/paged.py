@@ -25,9 +25,10 @@ class Heads(NamedTuple):
 class PagedStep:
     """`rows` holds each row's new tokens and its length with them. Pages and slots are shuffled."""
 
-    def __init__(self, shape, rows, device, *, padding=0, sharpness=1.0):
+    def __init__(self, shape, rows, device, *, padding=0, sharpness=1.0, row_tokens=1, invariant=False):
         self.shape, self.live = shape, sum(new for new, _ in rows)
-        self.prefill = any(new > 1 for new, _ in rows)
+        self.prefill = any(new > row_tokens for new, _ in rows)
+        self.row_tokens, self.invariant = row_tokens, invariant
         rows = [*rows, *[(0, 0)] * padding]
         self.starts = ints([0, *itertools.accumulate(new for new, _ in rows)], device)
         self.lengths = ints([length for _, length in rows], device)
@@ -80,6 +81,8 @@ class PagedStep:
             latent=self.shape.latent,
             head_dim=self.shape.size,
             common_prefixes=True,
+            row_tokens=self.row_tokens,
+            invariant=self.invariant,
         )
 
     def attend(self, operators, plan=None, **options):

@@ -90,6 +90,15 @@ def test_common_pages_of_an_fp8_cache(device, shape):
     check(sharing_step(SHAPES[shape], [(17, 20, 0)], device, more=[(40, 90)]).to_fp8())
 
 
+DRAFTS = [(4, 1031), (1, 1), (4, 4), (3, 17), (2, 2049), (4, 18), (4, 131), (3, 145), (4, 9002)]
+
+
+@pytest.mark.parametrize("shape", [sanitized(n) if n in ("gpt-oss", "qwen3.5") else n for n in SHAPES])
+def test_decode_rows_of_several_tokens(device, shape):
+    for rows in DRAFTS[:1], DRAFTS, [*DRAFTS, (5, 700), (70, 70)]:
+        check(PagedStep(SHAPES[shape], rows, device, padding=3, row_tokens=4))
+
+
 def sharing_step(shape, families, device, more=()):
     """Each family is its rows, their common pages, and those that they have in common with the first."""
     rows = [(1, 16 * pages + 1 + 23 * row % 200) for count, pages, _ in families for row in range(count)]

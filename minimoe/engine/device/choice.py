@@ -26,6 +26,11 @@ def choose_device(options: EngineOptions, local_rank: int = 0) -> torch.device:
             )
         if options.fp8_activations:
             raise ValueError("fp8_activations needs a Hopper GPU: on the CPU it would gain nothing")
+        if options.batch_invariant:
+            raise ValueError(
+                "batch_invariant needs a GPU: on the CPU, torch's sums depend on a step's size, "
+                "and only max_num_batched_tokens=1 keeps that fixed"
+            )
         return device
     if not torch.cuda.is_available():
         raise ValueError(f'device "{device}" is not available: {_why_no_cuda()}')

@@ -13,6 +13,8 @@ _STAGES = 4  # of a block's ring
 _MLA_KEY, _MLA_VALUE = 576, 512
 _WIDE_STATIC = 18 * 1024  # bytes of wide.cu's shared memory besides its ring, in prefill
 _PARKED_KEYS = 80  # in a stage of prefill.cu, with heads of 256
+_SEGMENT_PAGES = 32  # about; shorter ones decode sooner, and cost prefill more joins
+_ROWS, _PREFIXES, _SEGMENTS = range(3)  # `Items` in attention.cuh
 
 
 class Launch(NamedTuple):
@@ -20,6 +22,7 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     threads: int
     shared: int
+    scratch: int = 0  # float32 values, for `Segments`
 
 
 class Launches(NamedTuple):
@@ -30,6 +33,8 @@ class Launches(NamedTuple):
     window: int | None
     card: jit.Target
     entry: str = "bf16"  # the C++ type of the cache
+    row_tokens: int = 1
+    invariant: bool = False  # decode rows then take prefill's kernel, whose bits they must have
 
     @property
     def gqa(self) -> int:
@@ -44,6 +49,8 @@ class Launches(NamedTuple):
     @property
     def decode_slices(self) -> int:
         """The blocks that share a decode item: a product has rows for 16 heads, of one KV head."""
+        if self.invariant:
+            return self.prefill_slices
         return self.kv_heads * -(-self.gqa // 16)
 
     @property
@@ -63,19 +70,36 @@ class Launches(NamedTuple):
             return 16 * self._teams // self._slice_heads(self._teams)
         return self._consumers * 64 // self.gqa
 
+    @property
+    def decode_queries(self) -> int:
+        """The queries in an item of decoding."""
+        if self.invariant and self._prefills_wide:
+            return min(self.row_tokens, self.tile_queries)
+        return max(1, min(self.row_tokens, (64 if self.invariant else 16) // self.gqa))
+
+    @property
+    def segment_pages(self) -> int:
+        """Whole tiles of keys. A short window is one segment, wherever it lies."""
+        if self.window and self.window <= _SEGMENT_PAGES * PAGE_SIZE:
+            return 2**26
+        tile = 2 if self._prefills_wide else self._keys // PAGE_SIZE
+        return -(-_SEGMENT_PAGES // tile) * tile
+
     def of(self, plan: AttentionPlan) -> Iterator[tuple[Tensor, Launch]]:
         """Each of the plan's work lists, with its launch."""
         if (work := plan.prefix_work) is not None:
-            yield work, self._tiles(len(work), prefixes=True)
-        if (work := plan.decode_work) is not None:
+            yield work, self._tiles(len(work), _PREFIXES, self._consumers)
+        if (work := plan.decode_work) is not None and self.invariant:
+            yield work, self._tiles(len(work), _SEGMENTS, -(-self.gqa // 64))
+        elif work is not None:
             items = len(work)
             if plan.prefill_work is not None:  # most items are empty: let blocks take several
                 items = min(items, -(-4 * self.card.sms // self.decode_slices))
-            yield work, self._wide(items, teams=1, prefixes=False) if self.wide else self._decode(items)
+            yield work, self._wide(items, 1, _ROWS) if self.wide else self._decode(items)
         if (work := plan.merge_work) is not None:
             yield work, self._merge(len(work))
         if (work := plan.prefill_work) is not None:
-            yield work, self._tiles(len(work), prefixes=False)
+            yield work, self._tiles(len(work), _SEGMENTS if self.invariant else _ROWS, self._consumers)
 
     @property
     def _prefills_wide(self) -> bool:
@@ -89,68 +113,72 @@ class Launches(NamedTuple):
     def _consumers(self) -> int:
         return 3 if self.card.hopper and not self.wide else 2
 
+    @property
+    def _keys(self) -> int:
+        """In a stage of prefill.cu."""
+        if self.wide:
+            return _PARKED_KEYS
+        keys = (8192 if self.card.hopper else 4096) // self.dim
+        return 96 if keys == 128 and self.window else keys  # two of 96 hold a window of 128 and its queries
+
     def _slice_heads(self, teams: int) -> int:
         """`kOwnHeads` in wide.cu."""
         return self.gqa if self.gqa <= 16 * teams else 16
 
-    def _tiles(self, items: int, prefixes: bool) -> Launch:
-        return (
-            self._wide(items, self._teams, prefixes)
-            if self._prefills_wide
-            else self._prefill(items, prefixes)
-        )
+    def _tiles(self, items: int, kind: int, consumers: int) -> Launch:
+        if self._prefills_wide:
+            return self._wide(items, self._teams, kind)
+        return self._prefill(items, kind, consumers)
 
     def _decode(self, items: int) -> Launch:
         stage = 4 * 2 * PAGE_SIZE * self.dim * 2  # a page of keys and one of values, for each warp
         stages = min(_DECODE_STAGES, (self.card.shared_bytes - 1024) // stage)
-        name = f"decode_attention<{self.heads}, {self.kv_heads}, {self.dim}, {stages}, {self.entry}>"
+        tiles = f"{stages}, {self.entry}, {self.decode_queries}"
+        name = f"decode_attention<{self.heads}, {self.kv_heads}, {self.dim}, {tiles}>"
         return Launch(
             jit.Kernel("attention/decode.cu", name), (items, self.decode_slices), 128, stages * stage + 1024
         )
 
     def _merge(self, items: int) -> Launch:
         dim = _MLA_VALUE if self.latent else self.dim
-        teams = 8 if items <= 4 else 1
+        teams = 8 if items <= 4 and not self.invariant else 1
         kernel = jit.Kernel("attention/merge.cu", f"merge_attention<{self.heads}, {dim}, {teams}>")
         return Launch(kernel, (items, -(-self.heads * dim * teams // 1024)), 256, 0)
 
-    def _wide(self, items: int, teams: int, prefixes: bool) -> Launch:
+    def _wide(self, items: int, teams: int, kind: int) -> Launch:
         page = PAGE_SIZE * (_MLA_KEY if self.latent else 2 * self.dim) * 2
         room = self.card.shared_bytes - _WIDE_STATIC
         pages = 2 if teams > 1 and room >= 4 * page else 1  # in a stage, of which there must be two
         stages = min(_STAGES, room // (pages * page))
-        tiles = f"{teams}, {pages}, {stages}, {int(prefixes)}, {self.entry}"
+        tiles = f"{teams}, {pages}, {stages}, {kind}, {self.entry}"
         name = f"wide_attention<{self.heads}, {self.kv_heads}, {self.dim}, {tiles}>"
         if self.latent:
-            name = f"latent_attention<{self.heads}, {teams}, {stages}, {int(prefixes)}, {self.entry}>"
+            name = f"latent_attention<{self.heads}, {teams}, {stages}, {kind}, {self.entry}>"
         slices = self.kv_heads * -(-self.gqa // self._slice_heads(teams))
-        if prefixes:  # most items are empty
+        if kind == _PREFIXES:  # most items are empty
             items = min(items, -(-self.card.sms // slices))
+        if kind == _SEGMENTS:  # each block needs scratch
+            items = min(items, max(1, self.card.sms // slices))
         threads = 128 if teams == 1 else 256
-        return Launch(
-            jit.Kernel("attention/wide.cu", name), (items, slices), threads, stages * pages * page + 1024
-        )
+        scratch = items * slices * (16 * teams * self.dim + 4 * threads)
+        kernel = jit.Kernel("attention/wide.cu", name)
+        return Launch(kernel, (items, slices), threads, stages * pages * page + 1024, scratch)
 
-    def _prefill(self, items: int, prefixes: bool) -> Launch:
-        consumers = self._consumers
+    def _prefill(self, items: int, kind: int, consumers: int) -> Launch:
+        keys = self._keys
+        together = 2 if self.card.hopper and consumers == 1 and not self.wide else 1  # blocks on an SM
+        room = self.card.shared_bytes // together - 2048
         if self.wide:  # the queries are parked in shared memory, and keys and values take a stage each
-            keys = _PARKED_KEYS
             parked = consumers * 64 * self.dim * 2
             stage = keys * self.dim * 2
-            stages = (self.card.shared_bytes - 2048 - parked) // stage
+            stages = (room - parked) // stage
         else:
-            keys = (8192 if self.card.hopper else 4096) // self.dim
-            if keys == 128 and self.window:  # two tiles of 96 hold a window of 128 and its queries
-                keys = 96
             parked = 0
             stage = 2 * keys * self.dim * 2
-            stages = min(_STAGES, (self.card.shared_bytes - 2048) // stage)
-        tiles = f"{consumers}, {keys}, {stages}, {int(prefixes)}, {self.entry}"
+            stages = min(_STAGES, room // stage)
+        tiles = f"{consumers}, {keys}, {stages}, {kind}, {self.entry}"
         name = f"prefill_attention<{self.heads}, {self.kv_heads}, {self.dim}, {tiles}>"
-        grid = (min(items * self.kv_heads, self.card.sms),)
-        return Launch(
-            jit.Kernel("attention/prefill.cu", name),
-            grid,
-            128 * consumers + 128,
-            parked + stages * stage + 1024,
-        )
+        blocks = min(items * self.kv_heads, together * self.card.sms)
+        scratch = blocks * 128 * consumers * (self.dim // 2 + 4)
+        kernel = jit.Kernel("attention/prefill.cu", name)
+        return Launch(kernel, (blocks,), 128 * consumers + 128, parked + stages * stage + 1024, scratch)

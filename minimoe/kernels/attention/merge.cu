@@ -8,7 +8,7 @@
 
 namespace minimoe {
 
-// `a.work` lists each cut row's first part. The grid is (items, ceil(Heads * Dim / 4 * Teams / 256)).
+// `a.work` lists each cut query's first part. The grid is (items, ceil(Heads * Dim / 4 * Teams / 256)).
 template <int Heads, int Dim, int Teams>
 __global__ __launch_bounds__(256, 2) void merge_attention(const AttentionArguments a) {
   constexpr int kLanes = 32 / Teams, kBatch = 9;  // parts in flight

@@ -17,7 +17,9 @@ _NO_WINDOW = 2**30
 _LEAST_PAGES, _LEAST_WIDE_PAGES = 10, 2  # the shortest part of a decode row: a block's pages in flight
 _LEAST_PREFIX_ROWS = 16  # with fewer, common pages save less than their launch costs every other step
 _LEAST_PREFIX_PAGES = 16  # in common, and in a part of them
+_PARTIAL_BYTES = 2**27  # the most for the results of cut rows' segments
 _WORK = 12  # int32 values in a `Work`
+_LATENT = 576
 _NARROW = 128  # the widest head that decode.cu and a plan without `head_dim` take
 
 
@@ -49,6 +51,9 @@ def plan_attention(
 
     `common_prefixes` promises that two rows with one full page at the same place have equal entries before
     it, as a prefix cache does. Neighbouring decode rows then read their common pages once.
+
+    With `invariant`, which needs `head_dim`, a query's result has the same bits in any row of any step.
+    Common pages are then read for each row.
     """
     device = starts.device
     check("lengths", lengths, torch.int32, (None,), device)
@@ -62,9 +67,14 @@ def plan_attention(
     )
     require(not latent or kv_heads == 1, f"kv_heads must be 1 for latent attention, not {kv_heads}")
     require(window is None or window > 0, f"window must be positive or None, not {window}")
+    require(0 < row_tokens <= PAGE_SIZE, f"row_tokens must be 1 to {PAGE_SIZE}, not {row_tokens}")
+    require(not invariant or latent or head_dim is not None, "head_dim must be given for an invariant plan")
     divert_cpu(starts)
 
-    launches = Launches(heads, kv_heads, head_dim or _NARROW, latent, window, jit.target(device))
+    dim = _LATENT if latent else head_dim or _NARROW
+    launches = Launches(
+        heads, kv_heads, dim, latent, window, jit.target(device), "bf16", row_tokens, invariant
+    )
     require(
         latent or launches.gqa <= 128,
         f"heads must be at most 128 times kv_heads on the GPU, not {launches.gqa} times",
@@ -72,13 +82,23 @@ def plan_attention(
     wanted = -(-launches.blocks_wanted * launches.card.sms // launches.decode_slices)
     least = _LEAST_WIDE_PAGES if launches.wide else _LEAST_PAGES
     tile = launches.tile_queries
-    busy = min(rows, tokens)
-    uncut = window is not None and window // PAGE_SIZE + 2 <= least
-    decode = starts.new_empty(busy + (0 if uncut else wanted), _WORK)
+    queries = launches.decode_queries
+    busy = min(rows * -(-row_tokens // queries), tokens)  # tiles of decode rows
+    cuts = wanted
+    segment = 0
+    if invariant:
+        segment = least = launches.segment_pages
+        most = min(busy, wanted) * (
+            min(page_table.shape[1], (window or _NO_WINDOW) // PAGE_SIZE) // segment + 2
+        )
+        cuts = min(most, _PARTIAL_BYTES // (queries * heads * dim * 4))
+    uncut = window is not None and (window + queries - 1) // PAGE_SIZE + 2 <= least
+    decode = starts.new_empty(busy + (0 if uncut else cuts), _WORK)
     tiles = starts.new_empty(tokens // tile + min(rows, tokens // 2), _WORK) if prefill else None
-    merge = None if uncut else starts.new_empty(min(busy, wanted), _WORK)
+    merge = None if uncut else starts.new_empty(min(tokens, queries * min(busy, wanted)), _WORK)
     sizes = (0 if work is None else len(work) for work in (decode, tiles, merge))
-    shape = struct.pack("8i", rows, min(window or _NO_WINDOW, _NO_WINDOW), *sizes, wanted, least, tile)
+    rule = (wanted, least, tile, row_tokens, queries, segment)
+    shape = struct.pack("11i", rows, min(window or _NO_WINDOW, _NO_WINDOW), *sizes, *rule)
     plan = AttentionPlan(
         starts,
         lengths,
@@ -93,9 +113,12 @@ def plan_attention(
         tiles,
         merge,
         head_dim,
+        row_tokens=row_tokens,
+        invariant=invariant,
     )
     prefixes = None
-    if common_prefixes and window is None and busy >= _LEAST_PREFIX_ROWS and tile > 1:
+    shares = common_prefixes and window is None and tile > 1 and not invariant
+    if shares and min(rows, tokens) >= _LEAST_PREFIX_ROWS:
         plan, prefixes = _find_prefixes(plan, launches)
     kernel = jit.Kernel("attention/plan.cu", "plan_attention<256>")
     jit.launch(kernel, device, 1, 256, starts, lengths, slots, shape, decode, tiles, merge, prefixes)
@@ -154,7 +177,7 @@ def attention(
     divert_cpu(q)
     if plan.latent:
         require(
-            (dim, value_dim) == (576, 512),
+            (dim, value_dim) == (_LATENT, 512),
             f"q and value_dim must be 576 and 512 wide on the GPU, not {dim} and {value_dim}",
         )
     else:
@@ -163,16 +186,19 @@ def attention(
         require(planned, f"plan must be made with head_dim={dim}, not {plan.head_dim}")
 
     assert plan.decode_work is not None
-    launches = Launches(
-        heads, plan.kv_heads, dim, plan.latent, plan.window, jit.target(device), jit.ctype(cache.dtype)
-    )
+    shape = (heads, plan.kv_heads, dim, plan.latent, plan.window)
+    launches = Launches(*shape, jit.target(device), jit.ctype(cache.dtype), plan.row_tokens, plan.invariant)
     out = q.new_empty(len(q), heads, value_dim or dim)
-    partials = q.new_empty(len(plan.decode_work), heads, out.shape[2] + 4, dtype=torch.float32)
+    partials = q.new_empty(
+        len(plan.decode_work) * launches.decode_queries, heads, out.shape[2] + 4, dtype=torch.float32
+    )
     prefix_partials = (
         partials.new_empty(plan.prefix_parts, *partials.shape[1:]) if plan.prefix_parts else None
     )
     inputs = (q.data_ptr(), cache.data_ptr(), jit.rows(plan.page_table))
-    for work, launch in launches.of(plan):
+    steps = list(launches.of(plan))
+    earlier = partials.new_empty(max(launch.scratch for _, launch in steps)) if plan.invariant else None
+    for work, launch in steps:
         pointers = map(jit.pointer, (work, sinks, out, partials))
         numbers = (
             len(work),
@@ -181,13 +207,16 @@ def attention(
             prefetch,
         )
         arguments = struct.pack(
-            "QQ16s4Qiifi16sQf4x",
+            "QQ16s4Qiifi16sQfiQi4x",
             *inputs,
             *pointers,
             *numbers,
             jit.rows(gate),
             jit.pointer(prefix_partials),
             cache_scales[1],
+            plan.row_tokens,
+            jit.pointer(earlier),
+            launches.segment_pages if plan.invariant else 0,
         )
         jit.launch(launch.kernel, device, launch.grid, launch.threads, arguments, shared=launch.shared)
     return out

@@ -1,6 +1,6 @@
 // Cuts a step's rows into work items for the attention kernels, so that the host needs no lengths.
 //
-// A row of one token is cut along its pages, into parts small enough to occupy the card. A longer row is cut
+// A decode row is cut along its pages, into parts small enough to occupy the card. A longer row is cut only
 // along its queries, the costliest tile first. One block does it all, once a step; latency bounds it.
 #pragma once
 
@@ -14,6 +14,8 @@ struct PlanShape {
   int rows, window;
   int decode_items, prefill_items, merge_items;  // the lengths of the outputs
   int wanted_parts, least_pages, tile_queries;
+  int row_tokens = 1, decode_queries = 1;  // the most in a decode row, and in one of its items
+  int segment_pages = 0;                   // if there are `Segments`: a row is then cut at every one, or not at all
 };
 
 // `prefixes` is what prefixes.cu found, or null.
@@ -36,41 +38,63 @@ __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, con
     return {token, queries, length - queries, slots[row], first, ceil_div(length, kPageSize), 0, 0, prefix};
   };
 
-  // The decode rows' pages in all give the length of a part.
-  int pages = 0;
-  for (int row = threadIdx.x; row < shape.rows; row += Threads) {
-    const Work work = whole_row(row);
-    pages += work.queries == 1 ? work.end_page - work.first_page : 0;
-  }
-  const int part_pages = max(shape.least_pages, ceil_div(block_sum(pages, scratch), shape.wanted_parts));
+  // A row's tiles of queries, the last first.
+  const auto decodes = [&](const Work& row) { return row.queries <= shape.row_tokens; };
+  const auto tile_size = [&](const Work& row) { return decodes(row) ? shape.decode_queries : shape.tile_queries; };
+  const auto tiles_of = [&](const Work& row) { return ceil_div(row.queries, tile_size(row)); };
+  const auto tile_of = [&](const Work& row, int i) -> Work {
+    const int skipped = (tiles_of(row) - 1 - i) * tile_size(row), position = row.position + skipped;
+    const int queries = min(tile_size(row), row.queries - skipped), first = max(first_page(position), row.first_page);
+    return {row.token + skipped, queries, position, row.slot, first, ceil_div(position + queries, kPageSize), 0, 1};
+  };
+  const auto over_decode_tiles = [&](const Work& row, auto count) {
+    int sum = 0;
+    for (int i = 0; decodes(row) && i < tiles_of(row); ++i) sum += count(tile_of(row, i));
+    return sum;
+  };
+  const auto over_all_rows = [&](auto count) {
+    int sum = 0;
+    for (int row = threadIdx.x; row < shape.rows; row += Threads) sum += over_decode_tiles(whole_row(row), count);
+    __syncthreads();
+    return block_sum(sum, scratch);
+  };
+
+  // The decode rows' pages in all give the length of a part. Segments must also fit the list.
+  const int segment = shape.segment_pages;
+  const auto span = [](const Work& tile) { return tile.end_page - tile.first_page; };
+  int part_pages = max(shape.least_pages, ceil_div(over_all_rows(span), shape.wanted_parts));
+  const auto parts_of = [&](const Work& tile) {
+    if (span(tile) <= part_pages) return 1;
+    return segment ? ceil_div(tile.end_page, segment) - tile.first_page / segment : ceil_div(span(tile), part_pages);
+  };
+  const auto cut_at = [&](const Work& tile, int part, int parts) {
+    if (!segment || part == 0 || part == parts) return tile.first_page + span(tile) * part / parts;
+    return (tile.first_page / segment + part) * segment;
+  };
+  while (segment && part_pages < 1 << 24 && over_all_rows(parts_of) > shape.decode_items) part_pages *= 2;
 
   // Each thread lists one row's items, at the places that a scan gives it.
   int64_t placed = 0;  // decode items in the low half, prefill items in the high
   for (int first = 0; first < shape.rows; first += Threads) {
     const Work row = whole_row(first + threadIdx.x);
-    const int span = row.end_page - row.first_page;
-    const int parts = row.queries == 1 ? ceil_div(span, part_pages) : 0;
-    const int tiles = row.queries > 1 && prefill ? ceil_div(row.queries, shape.tile_queries) : 0;
+    const int long_tiles = !decodes(row) && prefill ? tiles_of(row) : 0;
     int64_t before, all;
-    Scan(scan).ExclusiveSum(int64_t(tiles) << 32 | parts, before, all);
+    Scan(scan).ExclusiveSum(int64_t(long_tiles) << 32 | over_decode_tiles(row, parts_of), before, all);
     before += placed, placed += all;
-    for (int i = 0; i < parts; ++i) {
-      const int begin = row.first_page + span * i / parts, end = row.first_page + span * (i + 1) / parts;
-      decode[int(before) + i] = {
-          row.token, 1, row.position, row.slot, begin, end, int(before), parts, i ? Prefix{} : row.prefix};
-    }
-    if (parts > 1) merge[atomicAdd(&cut_rows, 1)] = {row.token, 1, row.position, row.slot, 0, 0, int(before), parts};
-    for (int i = 0; i < tiles; ++i) {
-      const int skipped = (tiles - 1 - i) * shape.tile_queries, position = row.position + skipped;
-      const int queries = min(shape.tile_queries, row.queries - skipped);
-      prefill[(before >> 32) + i] = {row.token + skipped,
-                                     queries,
-                                     position,
-                                     row.slot,
-                                     first_page(position),
-                                     ceil_div(position + queries, kPageSize),
-                                     0,
-                                     1};
+    for (int i = 0; i < long_tiles; ++i) prefill[(before >> 32) + i] = tile_of(row, i);
+    for (int i = 0, item = int(before); decodes(row) && i < tiles_of(row); ++i) {
+      const Work tile = tile_of(row, i);
+      const int parts = parts_of(tile), partial = item * shape.decode_queries;
+      Work work = tile;
+      work.end_page = tile.first_page, work.parts = parts, work.prefix = row.prefix;
+      for (int part = 0; part < parts; ++part, work.prefix = {}) {
+        work.first_page = work.end_page, work.end_page = cut_at(tile, part + 1, parts),
+        work.first_part = partial + part;
+        decode[item++] = work;
+      }
+      for (int query = 0; parts > 1 && query < tile.queries; ++query) {
+        merge[atomicAdd(&cut_rows, 1)] = {tile.token + query, 1, 0, 0, 0, 0, partial + query * parts, parts};
+      }
     }
     __syncthreads();
   }

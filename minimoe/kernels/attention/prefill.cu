@@ -1,4 +1,4 @@
-// Paged causal attention for rows of several tokens.
+// Paged causal attention for rows of several tokens, and with batch invariance for all rows.
 //
 // A work item is one KV head and a tile of queries; the rows of its products are (query, head)
 // pairs, 64 for each consumer warpgroup. Blocks are persistent. A producer warpgroup gathers pages into a
@@ -13,11 +13,11 @@
 
 namespace minimoe {
 
-template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCount, bool Prefixes, class Entry>
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int StageCount, int Kind, class Entry>
 struct PrefillAttention {
   using Stages = Ring<StageCount>;
   static constexpr int kGqa = Heads / KvHeads, kPages = Keys / kPageSize, kTileBytes = Keys * Dim * 2;
-  static constexpr int kSpacing = Prefixes ? 0 : 1;  // of the queries' positions
+  static constexpr int kSpacing = Kind == kPrefixes ? 0 : 1;  // of the queries' positions
   static constexpr bool kParked = Dim > 128;
   static constexpr int kStageBytes = kParked ? kTileBytes : 2 * kTileBytes;
   static_assert(!kHopper || Keys != Dim, "ptxas 13.0 then puts the weights in the queries' registers");
@@ -28,6 +28,11 @@ struct PrefillAttention {
   // Where this thread parks one of its query operands.
   __device__ static uint32_t parked(int step) {
     return keys(StageCount).base + (step * 128 * Consumers + threadIdx.x) * 16;
+  }
+
+  // With segments, tiles of keys lie at fixed positions too.
+  __device__ static int first_tile_page(const Work& work) {
+    return Kind == kSegments ? work.first_page / kPages * kPages : work.first_page;
   }
 
   // Calls f(work, KV head) for this block's items. They are dealt back and forth, as their cost falls.
@@ -62,7 +67,7 @@ struct PrefillAttention {
       }
       const Entry* own = static_cast<const Entry*>(a.cache) + (kv_head * kPageSize + line) * Dim + column;
 #pragma unroll 1
-      for (int first = work.first_page; first < work.end_page; first += kPages) {
+      for (int first = first_tile_page(work); first < work.end_page; first += kPages) {
         const uint32_t page_ids = a.page_table[work.slot][min(first + lane_id() % 8, work.end_page - 1)];
         const int filled = work.position + 1 + kSpacing * (work.queries - 1) - first * kPageSize - line;
 #pragma unroll
@@ -70,14 +75,15 @@ struct PrefillAttention {
           ring.acquire();
 #pragma unroll
           for (int i = 0; i < kPages; ++i) {
+            const bool valid = i * kPageSize < filled && (Kind != kSegments || first + i >= work.first_page);
             constexpr uint32_t kHalfPage = KvHeads * kPageSize * Dim;
             const Entry* from =
                 own + uint64_t(__shfl_sync(kAllLanes, page_ids, i)) * (2 * kHalfPage) + half * kHalfPage;
 #pragma unroll
             for (int panel = 0; panel < Dim; panel += 64) {
               const uint32_t to = keys(ring.stage).at(line, column) + i * kPageSize * 128 + panel * Keys * 2;
-              request_entries(to, from + panel, i * kPageSize < filled);
-              if (!kParked) request_entries(to + kTileBytes, from + kHalfPage + panel, i * kPageSize < filled);
+              request_entries(to, from + panel, valid);
+              if (!kParked) request_entries(to + kTileBytes, from + kHalfPage + panel, valid);
             }
           }
           if constexpr (kIsFp8<Entry>) {
@@ -124,8 +130,10 @@ struct PrefillAttention {
       Softmax softmax;
       float sums[Dim / 2] = {};
       const int end = __shfl_sync(kAllLanes, work.end_page, 0) * kPageSize;
+      const int begin = __shfl_sync(kAllLanes, first_tile_page(work), 0) * kPageSize;
+      Segments<Kind == kSegments, 128 * Consumers> segments(a, begin);
 #pragma unroll 1
-      for (int key = __shfl_sync(kAllLanes, work.first_page, 0) * kPageSize; key < end; key += Keys, ring.advance()) {
+      for (int key = begin; key < end; key += Keys, ring.advance()) {
         // The scores.
         float scores[Keys / 2];
         ring.wait();
@@ -150,6 +158,7 @@ struct PrefillAttention {
         start_mma<Dim, true>(sums, weights, values(ring.stage));
         finish_mma<Dim>(sums);
         ring.release();
+        if (segments.ends_at(key + Keys, key + Keys >= end)) segments.close(a, key + Keys >= end, softmax, sums);
       }
 
       // Divide by the totals, and store.
@@ -159,8 +168,9 @@ struct PrefillAttention {
         const float total = warp_sum<4>(softmax.total[row]);
         const int head = head_of(row), column = lane_id() % 4 * 2;
         if (query_of(row) >= work.queries) continue;
-        if constexpr (Prefixes) {
-          float* to = partial_at<Heads, Dim>(a.prefix_partials, work.first_part + query_of(row) * work.parts, head);
+        if (Kind == kPrefixes || (Kind == kSegments && work.parts > 1)) {
+          float* all = Kind == kPrefixes ? a.prefix_partials : a.partials;
+          float* to = partial_at<Heads, Dim>(all, work.first_part + query_of(row) * work.parts, head);
           store_partial<Dim, Dim>(to, column, sums + 2 * row, softmax.largest[row], total);
         } else {
           const float inverse = __fdividef(a.value_scale, total + fast_exp2(sink_of(a, head) - softmax.largest[row]));
@@ -171,22 +181,23 @@ struct PrefillAttention {
   }
 };
 
-// Shared memory: the stages, the parked queries, and 1,024 bytes. With `Prefixes`, the items are those of prefixes.cu.
-template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages, bool Prefixes = false,
-          class Entry = bf16>
+// Shared memory: the stages, the parked queries, and 1,024 bytes. `Kind` is one of `Items`.
+template <int Heads, int KvHeads, int Dim, int Consumers, int Keys, int Stages, int Kind = kRows, class Entry = bf16>
 __global__ __launch_bounds__(128 * Consumers + 128,
-                             1) void prefill_attention(const __grid_constant__ AttentionArguments a) {
-  using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages, Prefixes, Entry>;
+                             kHopper&& Consumers == 1 && Dim <= 128
+                                 ? 2
+                                 : 1) void prefill_attention(const __grid_constant__ AttentionArguments a) {
+  using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages, Kind, Entry>;
   __shared__ typename Ring<Stages>::Barriers barriers;
   if (threadIdx.x == 0) barriers.init(128, 128 * Consumers);
   __syncthreads();
   wait_for_inputs();
   start_next_kernel();
   if (warp_id() >= 4 * Consumers) {
-    set_registers<Consumers == 3 ? 32 : 40>();
+    if constexpr (Consumers > 1 || Dim <= 128) set_registers<Consumers == 3 ? 32 : 40>();
     Attention::produce(Ring<Stages>(barriers), a);
   } else {
-    set_registers<Consumers == 3 ? 160 : 232>();
+    if constexpr (Consumers > 1 || Dim <= 128) set_registers<Consumers == 3 ? 160 : Consumers == 2 ? 232 : 216>();
     Attention::consume(Ring<Stages>(barriers), a);
   }
 }

@@ -12,16 +12,16 @@
 
 namespace minimoe {
 
-// A stage holds `Pages` pages. Values lie within the keys if they are narrower, and else beside them. With
-// `Prefixes`, the items are those of prefixes.cu.
-template <int Heads, int KvHeads, int Key, int Value, int Teams, int Pages, int Stages, bool Prefixes, class Entry>
+// A stage holds `Pages` pages. Values lie within the keys if they are narrower, and else beside them. `Kind` is
+// one of `Items`.
+template <int Heads, int KvHeads, int Key, int Value, int Teams, int Pages, int Stages, int Kind, class Entry>
 __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
   constexpr bool kLatent = Value < Key, kByWarpgroup = Teams == 4;
   constexpr int kGqa = Heads / KvHeads, kOwnHeads = kGqa <= 16 * Teams ? kGqa : 16, kSlices = ceil_div(kGqa, kOwnHeads);
   constexpr int kPanels = Key / 64, kStagePanels = kLatent ? kPanels : 2 * kPanels, kKeys = Pages * kPageSize;
   constexpr int kTeam = kByWarpgroup ? 2 : 4, kSteps = 4 / kTeam, kOwn = Value / kTeam;
   constexpr int kCopiers = Teams * kTeam * 4 / kKeys;  // runs of eight threads that share one key's panels
-  constexpr int kSpacing = Prefixes ? 0 : 1;           // of the queries' positions
+  constexpr int kSpacing = Kind == kPrefixes ? 0 : 1;  // of the queries' positions
   using Keys = Tile<kKeys>;
   __shared__ float4 shares[Teams][kTeam][kKeys / 8][32];
   const int team = warp_id() % Teams, member = warp_id() / Teams, t = lane_id() % 4;
@@ -36,7 +36,9 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
   for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
     const Work work = a.work[item];
     if (work.queries == 0) break;
-    const int turns = __shfl_sync(kAllLanes, ceil_div(work.end_page - work.first_page, Pages), 0);
+    const auto again = [&] { return Kind == kSegments ? a.work[item] : work; };  // where registers are short
+    const int first_page = Kind == kSegments ? work.first_page / Pages * Pages : work.first_page;
+    const int turns = __shfl_sync(kAllLanes, ceil_div(work.end_page - first_page, Pages), 0);
     const auto stage_of = [](int turn) {
       return Keys{aligned_shared() + turn % Stages * kStagePanels * Keys::kPanelBytes};
     };
@@ -47,15 +49,17 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
     int page_ids = 0;  // lane i holds the page of turn i, 32 turns at a time
     const auto request = [&](int turn) {
       if (turn < turns) {
-        const int page = work.first_page + turn * Pages + line / kPageSize;
-        if (turn % 32 == 0) page_ids = a.page_table[work.slot][min(page + lane_id() * Pages, work.end_page - 1)];
-        if (early && (page + 1) * kPageSize > work.position) wait_for_inputs();  // this step writes that page
+        const int page = first_page + turn * Pages + line / kPageSize;
+        if (turn % 32 == 0) page_ids = a.page_table[again().slot][min(page + lane_id() * Pages, again().end_page - 1)];
+        const int newest = work.position + kSpacing * (work.queries - 1);
+        if (early && (page + 1) * kPageSize + a.row_tokens > newest + 1) wait_for_inputs();  // this step may write it
         const int64_t plane =
             int64_t(__shfl_sync(kAllLanes, page_ids, turn % 32)) * (kLatent ? 1 : 2 * KvHeads) + kv_head;
         const Entry* from =
             static_cast<const Entry*>(a.cache) + (plane * kPageSize + line % kPageSize) * Key + copier * 64 + column;
         const uint32_t to = stage_of(turn).at(line, column) + copier * Keys::kPanelBytes;
-        const bool filled = page * kPageSize + line % kPageSize <= work.position + kSpacing * (work.queries - 1);
+        const bool filled = page * kPageSize + line % kPageSize <= newest &&
+                            (Kind != kSegments || turn > 0 || page >= again().first_page);
 #pragma unroll
         for (int panel = 0; panel < kStagePanels; panel += kCopiers) {
           const int offset = panel / kPanels * KvHeads * kPageSize * Key + panel % kPanels * 64;
@@ -93,6 +97,7 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
       }
     }
 
+    Segments<Kind == kSegments, 256> segments(a, __shfl_sync(kAllLanes, first_page, 0) * kPageSize);
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
       // Its share of the scores.
@@ -131,7 +136,7 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
       }
 
       // The softmax, and this warp's columns of the values.
-      const int key = work.first_page * kPageSize + turn * kKeys;
+      const int key = first_page * kPageSize + turn * kKeys;
       const bool all_seen = key + kKeys - 1 <= work.position && work.position + work.queries - key <= a.window;
       if (!all_seen)
         Softmax::mask(scores, key, {work.position + kSpacing * query_of(0), work.position + kSpacing * query_of(1)},
@@ -145,23 +150,27 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
       }
       // A warpgroup's product runs on behind the next request, and into the next turn.
       if constexpr (kByWarpgroup) start_mma<kOwn, true>(sums, weights, values), request(turn + Stages - 1);
+      if (segments.ends_at(key + kKeys, turn + 1 == turns)) {
+        if constexpr (kByWarpgroup) finish_mma<kOwn>(sums);
+        segments.close(a, turn + 1 == turns, softmax, sums);
+      }
     }
 
     if constexpr (kByWarpgroup) finish_mma<kOwn>(sums);
 
     // Store the outputs or, for a row that was cut or for common pages, this part's sums.
+    const Work done = again();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float total = warp_sum<4>(softmax.total[row]);
       const int head = kv_head * kGqa + head_of(row), first = member * kOwn + 2 * t;
-      if (!is_real(row)) continue;
-      if (Teams > 1 ? !Prefixes : work.parts == 1) {
+      if (query_of(row) >= done.queries || head_of(row) >= kGqa) continue;
+      if (Kind != kPrefixes && ((Teams > 1 && Kind == kRows) || done.parts == 1)) {
         const float inverse = __fdividef(a.value_scale, total + fast_exp2(sink_of(a, head) - softmax.largest[row]));
-        store_row<Heads * Value, kOwn>(a, work.token + query_of(row), head * Value + first, sums + 2 * row, inverse);
+        store_row<Heads * Value, kOwn>(a, done.token + query_of(row), head * Value + first, sums + 2 * row, inverse);
       } else {
-        float* to =
-            Prefixes ? partial_at<Heads, Value>(a.prefix_partials, work.first_part + query_of(row) * work.parts, head)
-                     : partial_at<Heads, Value>(a.partials, item, head);
+        float* all = Kind == kPrefixes ? a.prefix_partials : a.partials;
+        float* to = partial_at<Heads, Value>(all, done.first_part + query_of(row) * done.parts, head);
         store_partial<Value, kOwn>(to, first, sums + 2 * row, softmax.largest[row], total);
       }
     }
@@ -171,15 +180,15 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
 }
 
 // For both, the grid is (items or fewer, KV heads * slices). Shared memory: the stages, and 1,024 bytes.
-template <int Heads, int Teams, int Stages, bool Prefixes = false, class Entry = bf16>
+template <int Heads, int Teams, int Stages, int Kind = kRows, class Entry = bf16>
 __global__ __launch_bounds__(Teams == 1 ? 128 : 256, 1) void latent_attention(const AttentionArguments a) {
-  attend_wide<Heads, 1, 576, 512, Teams, Teams == 1 ? 1 : 2, Stages, Prefixes, Entry>(a);
+  attend_wide<Heads, 1, 576, 512, Teams, Teams == 1 ? 1 : 2, Stages, Kind, Entry>(a);
 }
 
-template <int Heads, int KvHeads, int Dim, int Teams, int Pages, int Stages, bool Prefixes = false, class Entry = bf16>
+template <int Heads, int KvHeads, int Dim, int Teams, int Pages, int Stages, int Kind = kRows, class Entry = bf16>
 __global__ __launch_bounds__(Teams == 1 ? 128 : 256,
                              Teams == 1 && Dim == 256 ? 3 : 1) void wide_attention(const AttentionArguments a) {
-  attend_wide<Heads, KvHeads, Dim, Dim, Teams, Pages, Stages, Prefixes, Entry>(a);
+  attend_wide<Heads, KvHeads, Dim, Dim, Teams, Pages, Stages, Kind, Entry>(a);
 }
 
 }  // namespace minimoe

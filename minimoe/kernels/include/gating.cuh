@@ -5,6 +5,22 @@
 
 namespace minimoe {
 
+// A lane's share of one logit, eight columns at a time.
+struct LogitShare {
+  float low = 0, high = 0;  // a word's two bf16 widen by a shift and a mask
+
+  __device__ void add(const uint4& row, const uint4& weights) {
+    const uint32_t a[] = {row.x, row.y, row.z, row.w}, b[] = {weights.x, weights.y, weights.z, weights.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      low = fmaf(__uint_as_float(a[i] << 16), __uint_as_float(b[i] << 16), low);
+      high = fmaf(__uint_as_float(a[i] & 0xffff0000u), __uint_as_float(b[i] & 0xffff0000u), high);
+    }
+  }
+
+  __device__ float total() const { return warp_sum(low + high); }
+};
+
 // What of a router's rule is fixed when it is compiled. Python's `Gating` explains the fields.
 template <int Experts, int K, int Shared, bool Sigmoid, int Groups, int TopGroups, int GroupTop,
           bool GatedShared = false>
@@ -76,7 +92,7 @@ struct Gating {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       scores[i] = Sigmoid ? 1.0f / (1.0f + expf(-logits[i])) : expf(logits[i] - largest);
-      total += scores[i];
+      total = __fadd_rn(total, scores[i]);  // never fused, so that every kernel has the same bits
     }
     const float inverse = Sigmoid ? 1.0f : 1.0f / warp_sum(total);
 
@@ -85,7 +101,7 @@ struct Gating {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int expert = i * 32 + lane_id();
-      scores[i] *= inverse;
+      scores[i] = __fmul_rn(scores[i], inverse);
       keys[i] = expert >= Experts ? 0
                                   : rank_key(options.bias ? scores[i] + options.bias[expert]
                                              : Groups > 1 ? scores[i]

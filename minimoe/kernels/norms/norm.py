@@ -19,9 +19,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, prefetch: bool = False) -
     """
     check_norm(x, "x", None, weight)
     divert_cpu(x)
-    y = x.new_empty(x.shape)
-    _launch_norm(x, None, weight, y, None, 1.0, eps, None, prefetch)
-    return y
+    return launch_norm(x, None, weight, None, 1.0, eps, None, prefetch)
 
 
 @operator
@@ -42,9 +40,8 @@ def add_rms_norm(
     check_norm(x, "x", residual, weight)
     check_gain("pre_norm", pre_norm, weight)
     divert_cpu(x)
-    y, total = x.new_empty(x.shape), x.new_empty(x.shape)
-    _launch_norm(x, residual, weight, y, total, scale, eps, pre_norm, prefetch)
-    return y, total
+    total = x.new_empty(x.shape)
+    return launch_norm(x, residual, weight, total, scale, eps, pre_norm, prefetch), total
 
 
 @operator
@@ -156,28 +153,30 @@ def _check_choices(rows: Tensor, index: Tensor, weights: Tensor) -> None:
     check("weights", weights, torch.float32, index.shape, rows.device, strided=True)
 
 
-def _row_shape(x: Tensor, *others: Tensor | None, parts: int) -> tuple[str, int]:
+def _row_shape(x: Tensor, *others: Tensor | None, parts: int, threads: int | None = None) -> tuple[str, int]:
     """`BlockRow`'s template arguments, for about `parts` vectors a thread, and the block's size."""
     width = x.shape[1]
     lanes = 16 // x.element_size() if vector_bytes(x, *others) == 16 else 1
-    threads = min(1024, -(-width // (lanes * parts * 32)) * 32)
+    threads = threads or min(1024, -(-width // (lanes * parts * 32)) * 32)
     return f"{width}, {lanes}, {threads}", threads
 
 
-def _launch_norm(
+def launch_norm(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor,
-    y: Tensor,
     total: Tensor | None,
     scale: float,
     eps: float,
-    pre_norm: Tensor | None,
-    prefetch: bool,
-) -> None:
-    shape, threads = _row_shape(x, residual, weight, pre_norm, parts=2)
+    pre_norm: Tensor | None = None,
+    prefetch: bool = False,
+    threads: int | None = None,
+) -> Tensor:
+    y = x.new_empty(x.shape)
+    shape, threads = _row_shape(x, residual, weight, pre_norm, parts=2, threads=threads)
     types = f"{jit.ctype(x.dtype)}, {jit.ctype(weight.dtype)}"
     name = f"rms_norm<{types}, {shape}, {int(total is not None)}, {int(pre_norm is not None)}>"
     tensors = (jit.rows(x), jit.rows(residual), weight, jit.rows(y), jit.rows(total))
     arguments = (*tensors, float(scale), float(eps), pre_norm, prefetch)
     jit.launch(jit.Kernel("norms/norm.cu", name), x.device, len(x), threads, *arguments)
+    return y

@@ -8,7 +8,7 @@
 
 namespace minimoe {
 
-// `weight` is [heads, Outputs, Columns]. The grid is (Outputs / 32, heads, ceil(tokens / 8)).
+// `weight` is [heads, Outputs, Columns]. The grid is (Outputs / 32, heads, ceil(tokens / 8) or fewer).
 template <int Outputs, int Columns>
 __global__ __launch_bounds__(128) void head_linear(HeadsView x, const bf16* weight, HeadsOf<bf16> y, int tokens,
                                                    bool prefetch) {
@@ -23,16 +23,17 @@ __global__ __launch_bounds__(128) void head_linear(HeadsView x, const bf16* weig
   start_next_kernel();
 
   // As in linear.cu, even and odd words each take half of the operand's rows.
-  const int token = blockIdx.z * 8 + g;
-  const uint4* from = reinterpret_cast<const uint4*>(x.at(min(token, tokens - 1), head)) + t;
-  uint4 v[kPieces];
+  for (int token = blockIdx.z * 8 + g; token - g < tokens; token += gridDim.z * 8) {
+    const uint4* from = reinterpret_cast<const uint4*>(x.at(min(token, tokens - 1), head)) + t;
+    uint4 v[kPieces];
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) v[i] = __ldcg(from + 4 * i);
-  float even[4] = {}, odd[4] = {};
+    for (int i = 0; i < kPieces; ++i) v[i] = __ldca(from + 4 * i);
+    float even[4] = {}, odd[4] = {};
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) mma(even, v[i], w[i].x, w[i].z), mma(odd, v[i], w[i].y, w[i].w);
-  uint32_t* to = reinterpret_cast<uint32_t*>(y.at(token, head) + first_output) + t;
-  if (token < tokens) *to = pack_pair(even[0] + odd[2], even[1] + odd[3]);
+    for (int i = 0; i < kPieces; ++i) mma(even, v[i], w[i].x, w[i].z), mma(odd, v[i], w[i].y, w[i].w);
+    uint32_t* to = reinterpret_cast<uint32_t*>(y.at(token, head) + first_output) + t;
+    if (token < tokens) *to = pack_pair(even[0] + odd[2], even[1] + odd[3]);
+  }
 }
 
 }  // namespace minimoe

@@ -13,7 +13,8 @@ from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 from minimoe.kernels.types import PackedWeights
 
 _FEW_TOKENS = 16
-_FEW_HEAD_TOKENS = 32  # for head_linear.cu, which reads the weights again for every 8
+_FEW_HEAD_TOKENS = 32  # for head_linear.cu, which takes 8 at a time
+_HEAD_BLOCKS = 32  # that share the tokens; each reads the weights
 _WIDEST_HEAD = 512  # whose rows fit its registers
 _RING_BYTES = 120 * 1024  # too much for two blocks on an SM, yet leaves room for another kernel
 
@@ -75,10 +76,13 @@ def linear(
 
 
 @operator
-def head_linear(x: Tensor, weight: Tensor, *, out: Tensor | None = None, prefetch: bool = False) -> Tensor:
+def head_linear(
+    x: Tensor, weight: Tensor, *, out: Tensor | None = None, invariant: bool = False, prefetch: bool = False
+) -> Tensor:
     """Each head of `x`, `[tokens, heads, columns]`, times its own matrix of `[heads, outputs, columns]`.
 
-    The result goes into `out` if that is given. `prefetch` covers the weight.
+    The result goes into `out` if that is given. With `invariant`, a token's has the same bits among any
+    others. `prefetch` covers the weight.
     """
     types = activation_types(x)
     check("x", x, types, (None, None, None), x.device, strided=True, aligned=True)
@@ -89,12 +93,17 @@ def head_linear(x: Tensor, weight: Tensor, *, out: Tensor | None = None, prefetc
     divert_cpu(x)
 
     y = x.new_empty(tokens, heads, outputs) if out is None else out
-    if tokens <= _FEW_HEAD_TOKENS and 0 < columns <= _WIDEST_HEAD and columns % 32 == outputs % 32 == 0:
+    fits = 0 < columns <= _WIDEST_HEAD and columns % 32 == outputs % 32 == 0
+    require(
+        fits or not invariant,
+        f"weight must have multiples of 32, and up to {_WIDEST_HEAD} columns, if invariant",
+    )
+    if fits and (invariant or tokens <= _FEW_HEAD_TOKENS):
         kernel = jit.Kernel("products/head_linear.cu", f"head_linear<{outputs}, {columns}>")
         jit.launch(
             kernel,
             x.device,
-            (outputs // 32, heads, -(-tokens // 8)),
+            (outputs // 32, heads, min(-(-tokens // 8), _HEAD_BLOCKS)),
             128,
             jit.heads(x),
             weight,

@@ -53,9 +53,12 @@ FP8_TILING = Tiling(192, 3, 1, 2, 4, 1)
 
 @functools.lru_cache(maxsize=4096)
 def choose_tiles(
-    count: int, shape: tuple[int, int, int], chunk_bytes: int, card: jit.Target
+    count: int, shape: tuple[int, int, int], chunk_bytes: int, card: jit.Target, invariant: bool = False
 ) -> Strips | Tiling:
-    """For `count` rows in all, on a stack of `shape` whose 64 x 64 chunks take `chunk_bytes`."""
+    """For `count` rows in all, on a stack of `shape` whose 64 x 64 chunks take `chunk_bytes`.
+
+    If `invariant`, no tiling splits the columns: each sum is then one chain, the same in all of them.
+    """
     groups, rows, columns = shape
     mean, chunks, bands = count / groups, -(-columns // 64), -(-rows // 64)
     busiest = count if groups == 1 else mean + 3 * mean**0.5  # a group with still more takes several tiles
@@ -67,13 +70,16 @@ def choose_tiles(
         """
         most = max(1, stage * _STAGE_UNIT // (bands * chunk_bytes))
         step = max(n for n in range(1, most + 1) if chunks % n == 0)
-        tiling = Tiling(tokens, bands, split if step % split == 0 else 1, step, 0, blocks)
+        tiling = Tiling(tokens, bands, 1 if invariant or step % split else split, step, 0, blocks)
         room = card.shared_bytes // blocks - _STATIC_BYTES - 8 * groups - 256 * tokens * (tiling.split - 1)
         return tiling._replace(stages=max(2, min(_MOST_STAGES, room // tiling.stage_bytes(chunk_bytes))))
 
     if groups == 1 and 2 < count <= _FEW_ROWS and bands >= _SMS and card.hopper:
         return ring(8, 1, 16, blocks=2)  # each of so many strips would copy all the tokens
-    if count <= (_FEW_ROWS if groups == 1 else _FEW_CHOICES) and _TOKEN_BYTES * chunks <= _FEW_TOKEN_BYTES:
+    few = count <= (_FEW_ROWS if groups == 1 else _FEW_CHOICES)
+    if few and invariant and groups == 1 and card.hopper:
+        return ring(8, 1, 32) if bands < _SMS else ring(8, 1, 16, blocks=2)
+    if few and not invariant and _TOKEN_BYTES * chunks <= _FEW_TOKEN_BYTES:
         tokens = min(max(1, int(busiest)), _FEW_ROWS, _FEW_TOKEN_BYTES // (_TOKEN_BYTES * chunks))
         # Warps for each strip such that all blocks run at once, in the registers that an SM has.
         blocks = -(-4 * bands * (1 if groups == 1 else max(1, count)) // _SMS)

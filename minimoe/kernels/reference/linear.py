@@ -126,6 +126,6 @@ def linear(
     return (y if bias is None else y + bias).to(out_dtype or x.dtype)
 
 
-def head_linear(x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Tensor:
+def head_linear(x: Tensor, weight: Tensor, *, out: Tensor | None = None, invariant: bool = False) -> Tensor:
     y = torch.einsum("thk,hnk->thn", x.float(), weight.float()).to(x.dtype)
     return y.contiguous() if out is None else out.copy_(y)

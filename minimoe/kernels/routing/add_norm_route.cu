@@ -57,20 +57,13 @@ __global__ __launch_bounds__(256, Width <= 3072 ? 2 : 1) void add_norm_route(
   __syncthreads();
 
   // This warp's logit.
-  float low = 0, high = 0;  // a word's two bf16 widen by a shift and a mask
+  LogitShare share;
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     const int at = i * 32 + lane_id();
-    if (at >= Width / 8) break;
-    const uint4 v = reinterpret_cast<const uint4*>(normed)[at];
-    const uint32_t a[] = {v.x, v.y, v.z, v.w}, b[] = {pieces[i].x, pieces[i].y, pieces[i].z, pieces[i].w};
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      low += __uint_as_float(a[j] << 16) * __uint_as_float(b[j] << 16);
-      high += __uint_as_float(a[j] & 0xffff0000u) * __uint_as_float(b[j] & 0xffff0000u);
-    }
+    if (at < Width / 8) share.add(reinterpret_cast<const uint4*>(normed)[at], pieces[i]);
   }
-  const float logit = warp_sum(low + high) + float(bias);
+  const float logit = share.total() + float(bias);
   logits += token * Gate::kLogits;
   if (lane_id() == 0) logits[expert] = logit;
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from minimoe.kernels.layout.copy import WORDS
-from minimoe.kernels.norms.norm import add_rms_norm, check_gain, check_norm, rms_norm
+from minimoe.kernels.norms.norm import check_gain, check_norm, launch_norm
 from minimoe.kernels.products.linear import linear
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.runtime.checks import FLOATS, activation_types, check, require, vector_bytes
@@ -17,6 +17,7 @@ _MAX_EXPERTS, _MAX_K, _MAX_SHARED = 512, 16, 16
 _SPREAD_WORDS = 512  # of a row, for one block
 _SPREAD_SHARE = 0.45  # of an SM's shared memory, for each of its two blocks
 _ORDER_CHUNK = 1024  # kOrderChunk
+_FUSED_THREADS = 256
 _FUSED_BLOCKS = 512  # past this, reading the router's weights once for each token costs more than launches
 
 
@@ -116,10 +117,12 @@ def add_norm_route(
         and tokens * grid[1] <= _FUSED_BLOCKS
     )
     if not few or width > 4096 or vector_bytes(x, residual, weight, router.norm) < 16:
-        y, total = add_rms_norm(x, residual, weight, eps, scale=scale)
-        seen = y if router.norm is None else rms_norm(total, router.norm, eps)
-        logits = linear(seen, router._padded, out_dtype=torch.float32, prefetch=True)[:, :count]
-        weights, experts = _route(logits, router.bias, gating, live, wanted)
+        threads = _FUSED_THREADS if router.invariant else None  # they decide the order of a norm's sum
+        total = x.new_empty(x.shape)
+        seen = y = launch_norm(x, residual, weight, total, scale, eps, threads=threads)
+        if router.norm is not None:
+            seen = launch_norm(total, None, router.norm, None, 1.0, eps, threads=threads)
+        weights, experts = _route(_logits(seen, router), router.bias, gating, live, wanted)
         return y, total, weights, order_rows(experts, len(held), first=held.start)
 
     y, total = x.new_empty(x.shape), x.new_empty(x.shape)
@@ -133,12 +136,24 @@ def add_norm_route(
         kernel,
         device,
         grid,
-        256,
+        _FUSED_THREADS,
         *(jit.rows(x), jit.rows(residual), weight, jit.rows(y), jit.rows(total), float(scale), float(eps)),
         *(router.weight, router.bias, _options(gating, live, wanted), logits, weights, experts),
         *(held.start, pointers, router._arrivals, prefetch, router.norm),
     )
     return y, total, weights, order
+
+
+def _logits(x: Tensor, router: Router) -> Tensor:
+    count = len(router.weight)
+    if not router.invariant:
+        return linear(x, router._padded, out_dtype=torch.float32, prefetch=True)[:, :count]
+    logits = x.new_empty(len(x), count, dtype=torch.float32)
+    kernel = jit.Kernel("routing/logits.cu", f"router_logits<{x.shape[1]}, {count}>")
+    jit.launch(
+        kernel, x.device, (-(-len(x) // 16), -(-count // 8)), 256, jit.rows(x), router.weight, logits, len(x)
+    )
+    return logits
 
 
 def _route(

@@ -69,6 +69,7 @@ def _attention(builder: Builder, name: str) -> MLA:
         cos_sin=rope.cos_sin,
         scale=(unrotated + rotary) ** -0.5 * rope.softmax_factor,
         cache_scale=weights.cache_scale(name, "k"),
+        invariant=weights.invariant,
     )
 
 

@@ -1,6 +1,7 @@
 """Attention over paged keys and values: grouped-query (GQA), or DeepSeek's multi-head latent form (MLA)."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -67,15 +68,15 @@ class GQA:
     keys_are_values: bool = False  # as they are before their norm and rotation
     cache_scales: tuple[float, float] = _UNSCALED  # of keys and values, if the cache is FP8
     communicator: Communicator | None = None  # the ranks that a norm over the whole projection spans
+    invariant: bool = False
 
     @property
     def cache_spec(self) -> CacheSpec:
         return CacheSpec((2, self.kv_heads, PAGE_SIZE, self.head_dim), self.window)
 
     def plan(self, batch: Batch, table: int) -> Pages:
-        return _pages(
-            batch, table, heads=self.heads, kv_heads=self.kv_heads, head_dim=self.head_dim, window=self.window
-        )
+        heads = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
+        return _pages(batch, table, **heads, window=self.window, invariant=self.invariant)
 
     def __call__(self, x: Tensor, cache: Tensor, pages: Pages) -> Tensor:
         qkv = self.qkv(x)  # [tokens, all heads * head_dim]
@@ -133,13 +134,14 @@ class MLA:
     cos_sin: Tensor  # [positions, rotary]
     scale: float
     cache_scale: float = 1.0  # if the cache is FP8
+    invariant: bool = False
 
     @property
     def cache_spec(self) -> CacheSpec:
         return CacheSpec((PAGE_SIZE, self.key_up.shape[1] + self.cos_sin.shape[1]), None)
 
     def plan(self, batch: Batch, table: int) -> Pages:
-        return _pages(batch, table, heads=len(self.key_up), kv_heads=1, window=None, latent=True)
+        return _pages(batch, table, heads=len(self.key_up), kv_heads=1, latent=True, invariant=self.invariant)
 
     def __call__(self, x: Tensor, cache: Tensor, pages: Pages) -> Tensor:
         heads, latent, unrotated = self.key_up.shape
@@ -150,8 +152,9 @@ class MLA:
         q = q.unflatten(1, (heads, -1))  # [tokens, heads, unrotated + rotary]
         stored = self.cache_scale if cache.itemsize == 1 else 1.0
         absorbed = q.new_empty(len(q), heads, cache.shape[2])  # [tokens, heads, latent + rotary]
+        by_head = partial(kernels.head_linear, invariant=self.invariant, prefetch=True)
         q = kernels.rope_and_store_latent(
-            kernels.head_linear(q[..., :unrotated], self.key_up, out=absorbed[..., :latent], prefetch=True),
+            by_head(q[..., :unrotated], self.key_up, out=absorbed[..., :latent]),
             q[..., unrotated:],
             kv,
             pages.positions,
@@ -173,5 +176,5 @@ class MLA:
             cache_scales=(stored, stored),
             prefetch=True,
         )
-        values = kernels.head_linear(mixed, self.value_up, prefetch=True)  # [tokens, heads, value size]
+        values = by_head(mixed, self.value_up)  # [tokens, heads, value size]
         return self.out(values.flatten(1))

@@ -1,0 +1,80 @@
+"""With `batch_invariant`, a request's tokens and logprobs have the same bits however it is computed."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from minimoe.engine.params import SamplingParams
+from tests.engine.drive import run, start
+from tests.gpu.test_accuracy import checkpoint
+
+pytestmark = pytest.mark.gpu
+
+LAYERS = {"gpt-oss-20b": 2, "qwen3.6-35b-a3b-fp8": 2, "gemma-4-26b-a4b": 2, "deepseek-v2-lite": 3}
+LENGTHS = [9, 40, 130, 500, 1000, 2500]
+NEW = 200
+LARGE = {"kv_cache_tokens": 2**19, "max_num_seqs": 1024, "max_num_batched_tokens": 4096}
+
+
+@pytest.fixture(scope="module", params=LAYERS)
+def folder(request, tmp_path_factory):
+    with checkpoint(tmp_path_factory.mktemp("model"), request.param, LAYERS[request.param]) as folder:
+        yield folder
+
+
+def requests(lengths, seed):
+    """Greedy and sampled ones by turns."""
+    draw = random.Random(seed)
+    params = SamplingParams(max_tokens=NEW, ignore_eos=True, logprobs=2, top_p=0.95)
+    return [
+        (draw.choices(range(30_000), k=length), replace(params, temperature=float(i % 2), seed=i))
+        for i, length in enumerate(lengths)
+    ]
+
+
+OWN = requests(LENGTHS, 0)
+
+
+def bits(answers):
+    assert all(len(answer.tokens) == NEW for answer in answers)
+    return [answer.logprobs for answer in answers]
+
+
+def alone(engine):
+    return [run(engine, [request])[0] for request in OWN]
+
+
+def among(engine, count, **arrival):
+    engine.reset_prefix_cache()
+    others = requests(random.Random(count).choices(range(1, 200), k=count), count)
+    others = [(prompt, replace(params, logprobs=None)) for prompt, params in others]
+    return run(engine, others[: count // 2] + OWN + others[count // 2 :], **arrival)[count // 2 :][: len(OWN)]
+
+
+def test_the_same_bits_in_any_batch(folder):
+    engine = start(folder, device="cuda", batch_invariant=True, **LARGE)
+    answers = alone(engine)
+    want = bits(answers)
+
+    hits = run(engine, OWN)
+    assert hits[-1].cached > 2400 and bits(hits) == want
+    assert bits(among(engine, 100, staggered=True)) == want
+    assert bits(among(engine, 1000)) == want
+
+    scoring = SamplingParams(max_tokens=0, prompt_logprobs=2)
+    scored = run(engine, [(answer.prompt + answer.tokens, scoring) for answer in answers])
+    assert [answer.prompt_logprobs[-NEW:] for answer in scored] == want
+    engine.close()
+
+    small = {"kv_cache_tokens": 2800, "max_num_seqs": 8, "max_num_batched_tokens": 100}
+    engine = start(folder, device="cuda", batch_invariant=True, **small)
+    crowded = run(engine, OWN + OWN[::-1] + requests([200] * 8, 1))
+    assert engine.stats().preemptions and bits(crowded[:12]) == want + want[::-1]
+    engine.close()
+
+
+def test_without_the_option_the_bits_differ(folder):
+    engine = start(folder, device="cuda", **LARGE)
+    assert bits(alone(engine)) != bits(among(engine, 100))
+    engine.close()
