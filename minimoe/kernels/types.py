@@ -174,6 +174,11 @@ class DeltaNet:
         """The float32 values that hold one request's matrices and convolution history."""
         return self.value_heads * self.value_dim * self.key_dim + -(-self.conv.nbytes // 4)
 
+    @property
+    def draft_size(self) -> int:
+        """The further float32 values that a state needs for each draft."""
+        return 2 * self.value_heads * (self.key_dim + self.value_dim)
+
 
 @dataclass(frozen=True)
 class DeltaPlan:
@@ -184,6 +189,9 @@ class DeltaPlan:
     sources: Tensor
     targets: Tensor
     snapshots: Tensor
-    single_work: Tensor | None = None  # for the GPU's blocks: rows of one token, longer rows, their chunks
+    single_work: Tensor | None = None  # for the GPU's blocks: rows taken by token, by chunk, and the chunks
     row_work: Tensor | None = None
     chunk_work: Tensor | None = None
+    accepted: Tensor | None = None
+    row_tokens: int = 1
+    long_singles: bool = False  # whether `single_work` may hold whole prompts

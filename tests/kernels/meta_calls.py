@@ -160,6 +160,10 @@ def delta_calls(t):
     yield call(
         "gated_delta", x=meta(t, 2048), qkvz=meta(t, 12288), net=net, states=f32(9, net.state_size), plan=plan
     )
+    plan = kernels.plan_delta(**step, snapshots=i32(t), prefill=t > rows, recurrent=True, accepted=i32(rows))
+    yield call(
+        "gated_delta", x=meta(t, 2048), qkvz=meta(t, 12288), net=net, states=f32(9, net.state_size), plan=plan
+    )
 
 
 def logit_calls(t):

@@ -1,6 +1,7 @@
 """Gated DeltaNet against its token-by-token twin, with NaN in every state that must not be read."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -44,9 +45,9 @@ def make_net(key_heads, value_heads, device):
 class DeltaStep:
     """Every other row moves to a new state, as after a prefix hit, and each chunk's end takes a snapshot."""
 
-    def __init__(self, net, rows, device, *, padding=0, snapshots=True):
+    def __init__(self, net, rows, device, *, padding=0, snapshots=True, recurrent=False):
         self.net, self.live = net, sum(new for new, _ in rows)
-        self.prefill = any(new > 1 for new, _ in rows)
+        self.prefill, self.recurrent = any(new > 1 for new, _ in rows), recurrent
         free = itertools.count(1)
         sources = [next(free) for _ in rows]
         targets = [next(free) if row % 2 else source for row, source in enumerate(sources)]
@@ -76,7 +77,7 @@ class DeltaStep:
 
     def run(self, operators, **options):
         states = self.states.clone()
-        plan = operators.plan_delta(*self.rows, prefill=self.prefill)
+        plan = operators.plan_delta(*self.rows, prefill=self.prefill, recurrent=self.recurrent)
         return operators.gated_delta(self.x, self.qkvz, self.net, states, plan, **options)[
             : self.live
         ], states
@@ -92,7 +93,8 @@ def assert_near(got, want, bound, name, over):
 
 def check(step, chunked=CHUNKED):
     """One output alone says little: if a query is nearly square to its key, the norm magnifies rounding."""
-    net, bound = step.net, chunked if step.prefill else ONE_TOKEN
+    in_chunks = step.prefill and not step.recurrent
+    net, bound = step.net, chunked if in_chunks else ONE_TOKEN
     (out, states), (want, want_states) = step.run(kernels), step.run(reference)
     outputs = [y.unflatten(1, (net.value_heads, -1)) for y in (out, want)]
     assert_near(*outputs, bound, "heads", over=(0, 2))
@@ -102,7 +104,7 @@ def check(step, chunked=CHUNKED):
         (matrix, history), (want_matrix, want_history) = (
             unpack_state(s[index], net) for s in (states, want_states)
         )
-        assert_near(matrix, want_matrix, bound if step.prefill else 1e-4, f"state {index}", over=(1, 2))
+        assert_near(matrix, want_matrix, bound if in_chunks else 1e-4, f"state {index}", over=(1, 2))
         used = [position % 4 for position in range(length - 3, length)]
         assert_equal(history[used], want_history[used], f"history {index}")
     others = [index for index in range(len(states)) if index not in step.written]
@@ -156,3 +158,67 @@ def test_a_snapshot_resumes_where_it_was_taken(device):
     rest, states = step.run(kernels)
     assert_close(rest, whole[128:], 1e-3)
     assert_equal(states[snapshot], step.states[snapshot], "the snapshot")
+
+
+@pytest.mark.parametrize("rows", ["prefill", "chunks", sanitized("mixed")])
+@pytest.mark.parametrize("heads", [(16, 32), (3, 3)], ids=str)
+def test_long_rows_token_by_token(device, heads, rows):
+    check(DeltaStep(make_net(*heads, device), STEPS[rows], device, padding=3, recurrent=True))
+
+
+class Stream:
+    """One request's inputs, fed in rows of any kind. State 0 is its own, and 1 its snapshot."""
+
+    LENGTH = 75
+
+    def __init__(self, device):
+        self.net, self.device = make_net(2, 4, device), device
+        self.x = randn(self.LENGTH, HIDDEN, device=device)
+        self.qkvz = randn(self.LENGTH, self.net.channels + 4 * 128, device=device)
+
+    def run(self, rows, drafts=0):
+        """Each row has right tokens, and then wrong drafts. Returns the outputs, and both states."""
+        net, device = self.net, self.device
+        states = torch.full((2, net.state_size + drafts * net.draft_size), NAN, device=device)
+        outputs, start, accepted = [], 0, 0
+        for right, wrong in rows:
+            count = right + wrong
+            x, qkvz = (torch.cat([t[start : start + right], -t[:wrong]]) for t in (self.x, self.qkvz))
+            snapshots = [1 if start + i + 1 == DELTA_CHUNK else -1 for i in range(count)]
+            columns = [ints(c, device) for c in ([0, count], [start + count], [0], [0], snapshots)]
+            options = {"prefill": count > 1, "recurrent": True}
+            if drafts:
+                options = {"prefill": False, "accepted": ints([accepted], device), "row_tokens": count}
+            plan = kernels.plan_delta(*columns, **options)
+            outputs.append(kernels.gated_delta(x, qkvz, net, states, plan, prefetch=True)[:right])
+            start, accepted = start + right, right - 1
+        assert start == self.LENGTH
+        results = [torch.cat(outputs)]
+        for state, length in zip(states, (start, DELTA_CHUNK), strict=True):
+            matrix, history = unpack_state(state, net)
+            results += [matrix, history[[position % 4 for position in range(length - 3, length)]]]
+        return results
+
+    def check(self, rows, drafts=0):
+        """The twin's products round by their number of rows, so only the GPU's bits are equal."""
+        for got, want in zip(self.run(rows, drafts), self.run([(1, 0)] * self.LENGTH), strict=True):
+            if got.is_cuda:
+                assert_equal(got, want, "the result")
+            else:
+                assert_near(got, want, 1e-3, "the result", over=None)
+
+
+@pytest.mark.parametrize("counts", [[75], [2, 3, 1, 57, 5, 7], [64, 11]], ids=str)
+def test_rows_of_any_length_give_the_bits_of_single_tokens(device, counts):
+    Stream(device).check([(count, 0) for count in counts])
+
+
+@pytest.mark.also_on_cpu
+@pytest.mark.parametrize("drafts", [sanitized(3), 7])
+def test_rejected_drafts_leave_no_trace(device, drafts):
+    draw, rows, left = random.Random(drafts), [], Stream.LENGTH - 1
+    while left:
+        right = min(draw.randint(1, drafts + 1), left)
+        rows.append((right, draw.randint(0, drafts + 1 - right)))
+        left -= right
+    Stream(device).check([*rows, (1, drafts)], drafts)

@@ -12,6 +12,7 @@ from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 from minimoe.kernels.types import DELTA_CHUNK, DeltaNet, DeltaPlan
 
 _DIM, _TAPS = 128, 4  # kDeltaDim, kTaps
+_TILE = 4  # tokens whose gates and convolutions decode.cu takes side by side
 _MOST_SHARING = 4  # value heads on one key head: each takes a triangle of shared memory
 _BLOCKS = 8  # for each SM, where most of a list may be empty: blocks then take several items
 _TILE_BYTES = 2 * DELTA_CHUNK * _DIM * 2  # a chunk's keys and queries
@@ -28,12 +29,22 @@ def plan_delta(
     snapshots: Tensor,
     *,
     prefill: bool = True,
+    recurrent: bool = False,
+    accepted: Tensor | None = None,
+    row_tokens: int = 1,
 ) -> DeltaPlan:
     """List a step's rows for `gated_delta`, on the device. `starts`, `lengths` and `prefill` are attention's.
 
     Row `r` begins with state `sources[r]`, or with zeros at position 0, and leaves its state in `targets[r]`.
     The state after token `t` also goes to `snapshots[t]`, which only the last position of each `DELTA_CHUNK`
     may ask for. A negative index stores nothing. No row may read a state that another writes.
+
+    `recurrent` takes long rows token by token too. That is slower, and a token's result is then the same to
+    the bit however its request was cut into rows.
+
+    Where `accepted[r]` is not negative, the row has at most `row_tokens` tokens, whatever `prefill` says, and
+    all but the first are drafts. Its target ends after the first, and keeps a record of the others. The row
+    begins by applying that many of the drafts that its source has a record of.
     """
     device = starts.device
     check("lengths", lengths, torch.int32, (None,), device)
@@ -42,15 +53,19 @@ def plan_delta(
     check("sources", sources, torch.int32, (rows,), device)
     check("targets", targets, torch.int32, (rows,), device)
     check("snapshots", snapshots, torch.int32, (None,), device)
+    check("accepted", accepted, torch.int32, (rows,), device)
+    require(row_tokens == 1 or accepted is not None, "row_tokens must come with accepted")
     divert_cpu(starts)
 
     tokens = len(snapshots)
-    long_rows = min(rows, tokens // 2) if prefill else 0
-    sizes = (min(rows, tokens), long_rows, tokens // DELTA_CHUNK + 2 * long_rows if prefill else 0)
+    chunked = prefill and not recurrent
+    long_rows = min(rows, tokens // 2) if chunked else 0
+    sizes = (min(rows, tokens), long_rows, tokens // DELTA_CHUNK + 2 * long_rows if chunked else 0)
     work = [starts.new_empty(size, 8) for size in sizes]
     kernel = jit.Kernel("deltanet/plan.cu", "plan_delta<>")
-    jit.launch(kernel, device, 1, 32, starts, lengths, sources, targets, snapshots, rows, *work, *sizes)
-    return DeltaPlan(starts, lengths, sources, targets, snapshots, *work)
+    inputs = starts, lengths, sources, targets, snapshots
+    jit.launch(kernel, device, 1, 32, *inputs, rows, *work, *sizes, accepted, recurrent)
+    return DeltaPlan(*inputs, work[0], work[1], work[2], accepted, row_tokens, prefill and recurrent)
 
 
 @operator
@@ -60,9 +75,10 @@ def gated_delta(
     """A layer between its projections: convolution, L2 norms, gates, the delta rule and the gated norm.
 
     `x` is the layer's input `[tokens, hidden]`, from which the gates come. `qkvz` holds each token's queries,
-    keys, values and output gates. `states` is float32 `[count, net.state_size]`. Returns
-    `[tokens, value_heads * value_dim]`, undefined for tokens that no row owns. On the GPU, heads are 128 wide
-    and the convolution has 4 taps. `prefetch` covers the net, the plan and the states.
+    keys, values and output gates. `states` is float32 `[count, net.state_size]`, and wider by
+    `net.draft_size` for each draft of a row. Returns `[tokens, value_heads * value_dim]`, undefined for
+    tokens that no row owns. On the GPU, heads are 128 wide and the convolution has 4 taps. `prefetch` covers
+    the net, the plan and the states.
     """
     device = x.device
     tokens = len(plan.snapshots)
@@ -70,7 +86,10 @@ def gated_delta(
     width = net.value_heads * net.value_dim
     check("qkvz", qkvz, x.dtype, (tokens, net.channels + width), device, strided=True, aligned=True)
     _check_net(net, x)
-    check("states", states, torch.float32, (None, net.state_size), device, strided=True, aligned=True)
+    drafting = plan.accepted is not None
+    size = net.state_size + (plan.row_tokens - 1) * net.draft_size
+    size = max(size, states.shape[-1]) if drafting else size  # an earlier step may have had more drafts
+    check("states", states, torch.float32, (None, size), device, strided=True, aligned=True)
     require(plan.starts.device == device, f"plan must be made on {device}, not on {plan.starts.device}")
     divert_cpu(x)
 
@@ -97,8 +116,12 @@ def gated_delta(
         return across, min(len(work), -(-_BLOCKS * card.sms // across))
 
     singles, rows, chunks = plan.single_work, plan.row_work, plan.chunk_work
-    grid = spread(net.value_heads, singles) if len(rows) else (net.value_heads, len(singles))
-    launch("decode.cu", f"delta_decode<{heads}, {x.shape[1]}>", singles, grid, jit.rows(x), net.gates)
+    tiled = plan.long_singles or plan.row_tokens > 1
+    grid = spread(net.value_heads, singles) if len(rows) or tiled else (net.value_heads, len(singles))
+    name = f"delta_decode<{heads}, {x.shape[1]}, {_TILE if tiled else 1}, {int(drafting)}>"
+    launch("decode.cu", name, singles, grid, jit.rows(x), net.gates)
+    if plan.long_singles:
+        launch("history.cu", f"delta_history<{heads}>", singles, (len(singles),))
     if len(rows):
         gates = linear(x, net.gates, out_dtype=torch.float32, prefetch=prefetch)
         mixed = x.new_empty(tokens, net.channels)

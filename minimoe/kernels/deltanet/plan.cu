@@ -1,7 +1,7 @@
 // Lists a step's rows for DeltaNet's kernels, so that the host needs no lengths.
 //
-// Rows of one token and longer rows each get a list, and the longer rows' chunks a third. Chunks end at multiples
-// of 64 positions, which is where snapshots are taken. One warp does it all, once a step; latency bounds it.
+// Rows that go token by token and rows that go in chunks each get a list, and the chunks a third. Chunks end at
+// multiples of 64 positions, which is where snapshots are taken. One warp does it all, once a step; latency bounds it.
 #pragma once
 
 #include "../include/deltanet.cuh"
@@ -12,7 +12,8 @@ template <int Threads = 32>
 __global__ __launch_bounds__(Threads) void plan_delta(const int* starts, const int* lengths, const int* sources,
                                                       const int* targets, const int* snapshots, int rows,
                                                       DeltaWork* singles, DeltaWork* long_rows, DeltaWork* chunks,
-                                                      int single_items, int row_items, int chunk_items) {
+                                                      int single_items, int row_items, int chunk_items,
+                                                      const int* accepted = nullptr, bool recurrent = false) {
   wait_for_inputs();  // and no early start of the next kernel, which may then read the plan at once
 
   // Gives this lane the first of `count` further places in a list.
@@ -28,8 +29,10 @@ __global__ __launch_bounds__(Threads) void plan_delta(const int* starts, const i
       const int token = starts[row], count = starts[row + 1] - token, position = lengths[row] - count;
       work = {token, count, position, position ? sources[row] : -1, targets[row], token};
       work.snapshot = count == 1 ? snapshots[token] : -1;
+      work.accepted = accepted ? accepted[row] : -1;
     }
-    const bool is_single = work.count == 1, is_long = work.count > 1 && row_items > 0;
+    const bool is_single = work.count == 1 || (work.count > 1 && (recurrent || work.accepted >= 0));
+    const bool is_long = work.count > 1 && !is_single && row_items > 0;
     const int pieces = is_long ? ceil_div(work.position % kDeltaChunk + work.count, kDeltaChunk) : 0;
     const int single_at = reserve(placed[0], is_single), row_at = reserve(placed[1], is_long);
     const int chunk_at = reserve(placed[2], pieces);

@@ -4,6 +4,7 @@
 //   S = d * S;  S += b * (v - S k) k^T;  output = S q.
 // A state is each head's S as float32 [value, key], and then the convolution's history as bf16 [kTaps, channels].
 // Position p's inputs lie in row p % kTaps of that, so a token overwrites nothing that its own step reads.
+// Records of drafts may follow (decode.cu).
 #pragma once
 
 #include "mma.cuh"
@@ -18,6 +19,7 @@ struct alignas(16) DeltaWork {
   int source, target;          // the row's states; no source at position 0
   int row_token;               // the row's first token in the step
   int snapshot;                // of a row of one token
+  int accepted;                // of the last step's drafts, if all but its first token are drafts; or else -1
 };
 
 struct DeltaArguments {
