@@ -103,7 +103,10 @@ class Stats(NamedTuple):
 
 
 class Constraint(Protocol):
-    """Limits which tokens one request may take. If it raises, that request alone ends with an error."""
+    """Limits which tokens one request may take. If it raises, that request alone ends with an error.
+
+    Its class may also have `fill_masks({row: constraint}, out)`, to fill many rows side by side.
+    """
 
     def fill_mask(self, out: NDArray[np.int32]) -> bool:
         """Overwrite `out`, where bit `t % 32` of word `t // 32` allows token t. False allows all."""

@@ -4,15 +4,18 @@ The reasoning is a free part of that grammar, so the rules bind from where it en
 """
 
 import json
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from minimoe.engine.limits import Limits
@@ -35,6 +38,8 @@ _PLAINER_ERRORS = {
     "left-recursive": f"it has too many choices in one place: the limit is {_PARSER_LIMITS.max_items_in_row}",
 }
 _STACK_BYTES = 1 << 29  # reserved, not used: enough for the deepest grammar of those lengths
+_KEPT_GRAMMARS = 32  # clients repeat theirs, and checking or compiling one takes milliseconds
+_LONGEST_KEPT = 1 << 16  # characters
 _stack_size_lock = threading.Lock()
 
 T = TypeVar("T")
@@ -74,7 +79,16 @@ def build_grammar(
 
 
 def _checked(parts: list[dict[str, Any]]) -> str:
-    grammar = json.dumps({"grammars": parts})
+    return _validated(json.dumps({"grammars": parts}))
+
+
+def _remembering(work: Callable[[str], T]) -> Callable[[str], T]:
+    remembered = lru_cache(_KEPT_GRAMMARS)(work)
+    return lambda grammar: (remembered if len(grammar) <= _LONGEST_KEPT else work)(grammar)
+
+
+@_remembering
+def _validated(grammar: str) -> str:
     failed, messages = _on_deep_stack(
         lambda: LLMatcher.validate_grammar_with_warnings(grammar, limits=_PARSER_LIMITS)
     )
@@ -208,6 +222,13 @@ class GrammarConstraint:
         self._check()
         return True
 
+    @staticmethod
+    def fill_masks(constraints: Mapping[int, "GrammarConstraint"], out: NDArray[np.int32]) -> None:
+        """Each one's row of `out`, on all cores: a mask takes about 80 us, and a step may need hundreds."""
+        fill_next_token_bitmask_par(_executor(), [(c._matcher, row) for row, c in constraints.items()], out)
+        for constraint in constraints.values():
+            constraint._check()
+
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
@@ -221,14 +242,25 @@ class GrammarConstraint:
             raise _refusal(self._matcher.get_error())
 
 
+@cache
+def _executor() -> LLExecutor:
+    os.environ.setdefault("RUST_MIN_STACK", str(8 << 20))  # as the main thread has; Rust's default is 2 MiB
+    return LLExecutor()
+
+
 class Vocabulary:
     """A `tokenizer.json`, indexed for masks. That takes up to a second, so keep it."""
 
     def __init__(self, tokenizer_json: str, size: int, limits: Limits) -> None:
         ends = list(limits.eos_token_ids) or None
-        self._tokens = LLTokenizer(tokenizer_json, max(size, limits.vocab_size), ends)
+        tokens = LLTokenizer(tokenizer_json, max(size, limits.vocab_size), ends)
+
+        @_remembering
+        def matcher_of(grammar: str) -> LLMatcher:
+            return _on_deep_stack(lambda: LLMatcher(tokens, grammar, log_level=0, limits=_PARSER_LIMITS))
+
+        self._matcher_of = matcher_of
 
     def compile(self, grammar: str) -> GrammarConstraint:
         """Other threads run meanwhile."""
-        matcher = _on_deep_stack(lambda: LLMatcher(self._tokens, grammar, log_level=0, limits=_PARSER_LIMITS))
-        return GrammarConstraint(matcher)
+        return GrammarConstraint(self._matcher_of(grammar)).copy()

@@ -2,13 +2,16 @@ import json
 from contextlib import suppress
 from functools import cache, partial
 from random import Random
+from types import SimpleNamespace
 
 import jsonschema_rs
 import numpy as np
 import pytest
 
 from minimoe.engine.limits import Limits
+from minimoe.engine.params import SamplingParams
 from minimoe.engine.params import StructuredOutputsParams as Form
+from minimoe.engine.scheduling.edits import gather_edits
 from minimoe.text.grammar import Calls, Vocabulary, build_grammar
 from minimoe.text.replies import ReplyFormat, reply_format
 from tests.text.reply_families import END, VOCAB_SIZE
@@ -394,3 +397,26 @@ def test_a_crowd_of_functions_gets_small_grammars(tokenizers, monkeypatch, famil
     ):
         constraint = compile_for(tokenizer, calls=Calls(functions, True), enable_thinking=False)
         assert accepts(tokenizer, constraint, write_calls(family, (name, {"city": city}))) == allowed
+
+
+def test_masks_that_are_made_together_equal_those_made_alone_and_one_fault_fails_one(tokenizers):
+    tokenizer = tokenizers["plain"]
+    constraints = [compile_for(tokenizer, Form(regex=regex)) for regex in ("a+", "ab", "ab", "[0-9]")]
+    constraints[2].advance(tokenizer.token_id("a"))
+    constraints.insert(1, SimpleNamespace(fill_mask=lambda out: False))
+    fields = {"plain": False, "done": False, "penalties": None, "params": SamplingParams()}
+    requests = [SimpleNamespace(constraint=constraint, **fields) for constraint in constraints]
+    wanted = [
+        np.arange(-(-VOCAB_SIZE // 32) * 32) if i == 1 else allowed(c) for i, c in enumerate(constraints)
+    ]
+    assert wanted[2].tolist() != wanted[3].tolist()
+    failed = []
+    for faulty in [], requests[4:]:
+        for request in faulty:
+            with pytest.raises(ValueError):
+                request.constraint.advance(tokenizer.token_id("a"))
+            wanted[4] = wanted[1]
+        masks = gather_edits(requests, VOCAB_SIZE, lambda request, _: failed.append(request)).masks
+        bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
+        assert [np.flatnonzero(row).tolist() for row in bits] == [row.tolist() for row in wanted]
+        assert failed == faulty

@@ -2,8 +2,11 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minimoe.engine.scheduling.request import Request
 from minimoe.engine.scheduling.step import Bias, Edits
@@ -24,8 +27,6 @@ def gather_edits(
     offsets = array("f")
     biases: dict[Bias, list[int]] = {}
     mask_rows: list[int] = []
-    constrained = sum(request.constraint is not None for _, request in special)
-    masks = np.zeros((constrained, -(-vocab_size // 32)), np.int32)
     logprob_rows: list[int] = []
     top = 0
     for row, request in special:
@@ -40,19 +41,36 @@ def gather_edits(
             logprob_rows.append(row)
             top = max(top, wanted)
         if request.constraint is not None:
-            try:
-                if request.constraint.fill_mask(masks[len(mask_rows)]):
-                    mask_rows.append(row)
-            except Exception as error:
-                fail(request, error)
+            mask_rows.append(row)
     return Edits(
         rows=np.arange(len(requests), dtype=np.int32).repeat(counts),
         tokens=np.asarray(tokens),
         penalties=np.asarray(divisors),
         offsets=np.asarray(offsets),
         mask_rows=np.array(mask_rows, np.int32),
-        masks=masks[: len(mask_rows)],
+        masks=_masks([requests[row] for row in mask_rows], vocab_size, fail),
         logprob_rows=np.array(logprob_rows, np.int32),
         top=top,
         biases=[(np.array(rows, np.int32), bias) for bias, rows in biases.items()],
     )
+
+
+def _masks(
+    requests: list[Request], vocab_size: int, fail: Callable[[Request, Exception], None]
+) -> NDArray[np.int32]:
+    masks = np.empty((len(requests), -(-vocab_size // 32)), np.int32)
+    constraints: list[Any] = [request.constraint for request in requests]
+    together = {row: each for row, each in enumerate(constraints) if hasattr(each, "fill_masks")}
+    filled: dict[int, Any] = {}
+    if len(together) > 1:
+        with suppress(ValueError):  # asked alone, the one at fault shows
+            constraints[min(together)].fill_masks(together, masks)
+            filled = together
+    for row, constraint in enumerate(constraints):
+        try:
+            if row not in filled and not constraint.fill_mask(masks[row]):
+                masks[row] = -1
+        except Exception as error:
+            masks[row] = -1
+            fail(requests[row], error)
+    return masks
