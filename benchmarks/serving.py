@@ -1,36 +1,65 @@
 """What HTTP costs: streamed chat against `LLM` on the same model, as JSON lines.
 
-    python -m benchmarks.serving CHECKPOINT [--streams 256] [--crowd 2000] [--runs 3]
+    python -m benchmarks.serving CHECKPOINT [--only PART ...] [--streams 256] [--crowd 2000] [--runs 3]
 
 The checkpoint needs no tokenizer. The server gets a stand-in and does all of its text work: template,
-tokenising, reply parsing. In process, throughput is timed on token ids, and the first token both on ids and
-on the same chat, which leaves only HTTP as the difference. Clients are on loopback.
+tokenising, reply parsing. Clients are on loopback. The parts:
+
+    in_process   throughput on token ids, and the first token on ids and on the same chat, with no HTTP
+    streams      that throughput over HTTP
+    first_token  that first token over HTTP
+    schema       sampled completions under a JSON schema, against the same without it
+    crowd        thousands of streams at once
+    load         latencies under steady random arrivals: see `arrivals.py`
 """
 
 import argparse
 import asyncio
 import http.client
 import json
+import math
 import multiprocessing
 import os
 import random
 import resource
 import statistics
+import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
-from benchmarks.serving_tools import add_stand_in_tokenizer, read_metrics, serving
+from benchmarks import arrivals
+from benchmarks.serving_tools import (
+    CHAT,
+    add_stand_in_tokenizer,
+    chat_body,
+    client_session,
+    read_metrics,
+    serving,
+)
 
-PROMPT_TOKENS, TEMPLATE_TOKENS = 128, 17
+PARTS = ("in_process", "streams", "first_token", "schema", "crowd", "load")
+PROMPT_TOKENS = 128
 CROWD_PROMPT_TOKENS = 32
 FIRST_TOKEN_RUNS = 60
 CLIENTS = min(8, os.cpu_count() or 1)
-PATH = "/v1/chat/completions"
+FIELDS = {
+    "name": {"type": "string"},
+    "age": {"type": "integer"},
+    "role": {"enum": ["admin", "user", "guest"]},
+    "active": {"type": "boolean"},
+    "note": {"type": "string"},
+}
+RECORD = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
+SCHEMA = {"type": "array", "items": RECORD, "minItems": 100}  # more than any answer has room for
+QUOTE = 1  # the id of '"'
+STRING_TOKENS = 8
 
 
 def report(**figures: Any) -> None:
@@ -67,25 +96,28 @@ def in_process(args: argparse.Namespace, folder: str, words: list[str]) -> dict[
     }
 
 
-def chat_body(words: list[str], prompt_tokens: int, new_tokens: int) -> bytes:
-    content = "".join(random.choices(words, k=prompt_tokens - TEMPLATE_TOKENS))
-    fields = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-    fields |= {"messages": [{"role": "user", "content": content}], "stream_options": {"include_usage": True}}
+def completion_body(words: list[str], new_tokens: int, with_schema: bool) -> bytes:
+    fields = json.loads(chat_body(words, PROMPT_TOKENS, new_tokens)) | {"temperature": 1, "messages": None}
+    fields["prompt"] = "".join(random.choices(words, k=PROMPT_TOKENS))
+    if with_schema:
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+        # Random weights would stay in the first string for ever, where masks are cheapest.
+        fields["logit_bias"] = {QUOTE: math.log(len(words) / STRING_TOKENS)}
     return json.dumps(fields).encode()
 
 
-def read_streams(url: str, bodies: list[bytes], start: float) -> tuple[float, list[tuple[int, int, int]]]:
-    """Open them all at `start`. Return the time of the end, and each one's prompt, new tokens and chunks."""
+def read_streams(url: str, bodies: list[bytes], start: float) -> tuple[float, list[tuple[int, ...]]]:
+    """Open all at `start`. Return the time of the end, and each one's prompt, tokens, chunks and quotes."""
 
-    async def read(session: aiohttp.ClientSession, body: bytes) -> tuple[int, int, int]:
-        async with session.post(url + PATH, data=body, raise_for_status=True) as response:
-            *chunks, last, _done, _ = (await response.read()).split(b"\n\n")
+    async def read(session: aiohttp.ClientSession, body: bytes) -> tuple[int, ...]:
+        async with session.post(url, data=body) as response:
+            data = await response.read()
+        *chunks, last, _done, _ = data.split(b"\n\n")
         usage = json.loads(last.removeprefix(b"data: "))["usage"]
-        return usage["prompt_tokens"], usage["completion_tokens"], len(chunks)
+        return usage["prompt_tokens"], usage["completion_tokens"], len(chunks), data.count(b'\\"')
 
-    async def read_all() -> tuple[float, list[tuple[int, int, int]]]:
-        connector, headers = aiohttp.TCPConnector(limit=0), {"Content-Type": "application/json"}
-        async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
+    async def read_all() -> tuple[float, list[tuple[int, ...]]]:
+        async with client_session(raise_for_status=True) as session:
             await asyncio.sleep(start - time.time())
             counts = await asyncio.gather(*(read(session, body) for body in bodies))
             return time.time(), counts
@@ -94,21 +126,22 @@ def read_streams(url: str, bodies: list[bytes], start: float) -> tuple[float, li
 
 
 def over_http(
-    clients: Executor, url: str, words: list[str], streams: int, prompt_tokens: int, new_tokens: int
+    clients: Executor, url: str, path: str, bodies: list[bytes], prompt_tokens: int
 ) -> dict[str, float]:
-    bodies = [chat_body(words, prompt_tokens, new_tokens) for _ in range(streams)]
+    new_tokens = json.loads(bodies[0])["max_tokens"]
     cpu_before = read_metrics(url).get("process_cpu_seconds_total", 0)
     start = time.time() + 0.2
-    shares = [clients.submit(read_streams, url, bodies[i::CLIENTS], start) for i in range(CLIENTS)]
+    shares = [clients.submit(read_streams, url + path, bodies[i::CLIENTS], start) for i in range(CLIENTS)]
     seconds = max(share.result()[0] for share in shares) - start
     counts = [count for share in shares for count in share.result()[1]]
-    assert [count[:2] for count in counts] == [(prompt_tokens, new_tokens)] * streams
-    tokens = streams * new_tokens
+    assert [count[:2] for count in counts] == [(prompt_tokens, new_tokens)] * len(bodies)
+    tokens = len(bodies) * new_tokens
     cpu = read_metrics(url).get("process_cpu_seconds_total", 0) - cpu_before
     return {
         "finished": len(counts),
         "tokens_per_s": tokens / seconds,
         "chunks_per_token": sum(count[2] for count in counts) / tokens,
+        "quotes_per_token": sum(count[3] for count in counts) / tokens,
         "http_cpu_us_per_token": 1e6 * cpu / tokens,
     }
 
@@ -118,7 +151,7 @@ def first_token_over_http(url: str, words: list[str]) -> float:
     for _ in range(FIRST_TOKEN_RUNS):
         body = chat_body(words, PROMPT_TOKENS, 1)
         start = time.perf_counter()
-        connection.request("POST", PATH, body, {"Content-Type": "application/json"})
+        connection.request("POST", CHAT, body, {"Content-Type": "application/json"})
         response = connection.getresponse()
         first = response.readline()
         times.append(time.perf_counter() - start)
@@ -127,33 +160,58 @@ def first_token_over_http(url: str, words: list[str]) -> float:
     return statistics.median(times)
 
 
+def measure_server(args: argparse.Namespace, clients: Executor, url: str, words: list[str]) -> None:
+    def best(path: str, body: Callable[[int], bytes]) -> dict[str, float]:
+        over_http(clients, url, path, [body(2), body(2)], PROMPT_TOKENS)  # for what loads on first use
+        batches = ([body(args.new_tokens) for _ in range(args.streams)] for _ in range(args.runs))
+        runs = [over_http(clients, url, path, bodies, PROMPT_TOKENS) for bodies in batches]
+        return max(runs, key=lambda run: run["tokens_per_s"])
+
+    if "streams" in args.only:
+        report(run="streams", **best(CHAT, partial(chat_body, words, PROMPT_TOKENS)))
+    if "first_token" in args.only:
+        report(run="first_token", ms=1e3 * first_token_over_http(url, words))
+    if "schema" in args.only:
+        free = best("/v1/completions", partial(completion_body, words, with_schema=False))
+        bound = best("/v1/completions", partial(completion_body, words, with_schema=True))
+        report(run="no_schema", **free)
+        report(run="schema", **bound, share=bound["tokens_per_s"] / free["tokens_per_s"])
+    if "crowd" in args.only:
+        bodies = [chat_body(words, CROWD_PROMPT_TOKENS, args.new_tokens // 3) for _ in range(args.crowd)]
+        report(run="crowd", **over_http(clients, url, CHAT, bodies, CROWD_PROMPT_TOKENS))
+    if "load" in args.only:
+        for level in arrivals.sweep(clients, CLIENTS, url, words, args.rates, args.seconds):
+            report(run="load", **level)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART")
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--new-tokens", type=int, default=384, help="the crowd gets a third as many")
-    parser.add_argument("--crowd", type=int, default=2000, help="streams in the last, largest run")
+    parser.add_argument("--crowd", type=int, default=2000, help="streams in the largest run")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--rates", type=float, nargs="+", default=arrivals.RATES, help="requests a second")
+    parser.add_argument("--seconds", type=float, default=20, help="at each rate")
     args = parser.parse_args()
     random.seed(0)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     spawn = multiprocessing.get_context("spawn")
 
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(CLIENTS, spawn) as clients:
-        with ProcessPoolExecutor(1, spawn) as alone:  # its exit frees the GPU
-            words = add_stand_in_tokenizer(args.checkpoint, Path(folder))
-            measured = alone.submit(in_process, args, folder, words)
-            list(clients.map(time.sleep, [1] * CLIENTS))  # starts them all
-            local = measured.result()
-        report(run="in_process", streams=args.streams, **local)
-        with serving(folder) as server:
-            load = (clients, server.url, words)
-            runs = [over_http(*load, args.streams, PROMPT_TOKENS, args.new_tokens) for _ in range(args.runs)]
-            best = max(runs, key=lambda run: run["tokens_per_s"])
-            report(run="http", **best, share_of_in_process=best["tokens_per_s"] / local["tokens_per_s"])
-            ms = 1e3 * first_token_over_http(server.url, words)
-            report(run="http_alone", ms=ms, over_chat=ms - local["chat_ms"], over_ids=ms - local["ids_ms"])
-            report(run="crowd", **over_http(*load, args.crowd, CROWD_PROMPT_TOKENS, args.new_tokens // 3))
+        clients.map(time.sleep, [1] * CLIENTS)  # starts them all
+        words = add_stand_in_tokenizer(args.checkpoint, Path(folder))
+        if "in_process" in args.only:
+            with ProcessPoolExecutor(1, spawn) as alone:  # its exit frees the GPU
+                report(run="in_process", **alone.submit(in_process, args, folder, words).result())
+        if set(args.only) - {"in_process"}:
+            with serving(folder) as server:
+                try:
+                    measure_server(args, clients, server.url, words)
+                except Exception:
+                    print(server.log[-4000:], file=sys.stderr)
+                    raise
 
 
 if __name__ == "__main__":

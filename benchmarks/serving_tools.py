@@ -1,6 +1,7 @@
 """What the server's benchmarks and tests share: a real server process, and a stand-in tokenizer."""
 
 import json
+import random
 import re
 import subprocess
 import sys
@@ -12,7 +13,10 @@ from contextlib import contextmanager
 from itertools import chain, islice, product
 from pathlib import Path
 from string import ascii_lowercase
+from typing import Any
 
+CHAT = "/v1/chat/completions"
+_TEMPLATE_TOKENS = 17  # around one message
 _MARKS = ["return", "start", "channel", "constrain", "message", "end", "call"]
 _TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}"
@@ -64,6 +68,22 @@ def read_metrics(url: str) -> dict[str, float]:
     with urllib.request.urlopen(f"{url}/metrics") as response:
         samples = [line.rsplit(" ", 1) for line in response.read().decode().splitlines() if line[0] != "#"]
     return {name.removeprefix("minimoe_"): float(value) for name, value in samples}
+
+
+def client_session(url: str | None = None, **options: Any) -> Any:
+    """An `aiohttp` session that posts JSON, on any number of connections."""
+    import aiohttp
+
+    headers = {"Content-Type": "application/json"}
+    return aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0), headers=headers, **options)
+
+
+def chat_body(words: list[str], prompt_tokens: int, new_tokens: int) -> bytes:
+    """A streamed chat of exactly these lengths, for the stand-in tokenizer."""
+    content = "".join(random.choices(words, k=prompt_tokens - _TEMPLATE_TOKENS))
+    fields = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+    fields |= {"messages": [{"role": "user", "content": content}], "stream_options": {"include_usage": True}}
+    return json.dumps(fields).encode()
 
 
 def add_stand_in_tokenizer(checkpoint: Path, out: Path) -> list[str]:
