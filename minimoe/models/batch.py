@@ -19,6 +19,7 @@ class StateSpec:
     """One layer's recurrent state: a float32 tensor [states, size]. A request's does not grow."""
 
     size: int
+    draft_size: int = 0  # more values for each draft that a row may have
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class StateRows:
     sources: Tensor  # [rows]: the state that the row starts from, unless it starts at position 0
     targets: Tensor  # [rows]: the state that it ends in, or -1
     snapshots: Tensor  # [tokens]: -1, or one more state that is written after this token
+    accepted: Tensor | None = None  # [rows]: as for `kernels.plan_delta`
 
 
 @dataclass(frozen=True)

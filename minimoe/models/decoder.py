@@ -12,6 +12,7 @@ from minimoe.models.batch import Batch, CacheSpec, StateSpec
 from minimoe.models.communicator import Communicator
 from minimoe.models.layer import Layer
 from minimoe.models.parts import Norm
+from minimoe.models.predictor import Predictor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,6 +29,7 @@ class Decoder:
     embedding_scale: float = 1.0
     logits_cap: float | None = None  # the bound that logits approach smoothly
     communicator: Communicator | None = None  # the ranks, if the layers and `head` are one rank's share
+    predictor: Predictor | None = None  # the checkpoint's next-token layer, if it was asked for
 
     @property
     def hidden_size(self) -> int:

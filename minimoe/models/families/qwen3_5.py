@@ -98,4 +98,4 @@ def _gated_delta(builder: Builder, name: str, fused: bool) -> GatedDelta:
         norm=weights.vector(f"{name}.norm.weight", value_dim, torch.float32),  # this one is stored whole
         eps=config.number("rms_norm_eps"),
     )
-    return GatedDelta(qkvz, net, builder.output(f"{name}.out_proj", values * value_dim))
+    return GatedDelta(qkvz, net, builder.output(f"{name}.out_proj", values * value_dim), weights.invariant)

@@ -1,7 +1,6 @@
 """Attention over paged keys and values: grouped-query (GQA), or DeepSeek's multi-head latent form (MLA)."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -78,12 +77,14 @@ class GQA:
         heads = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
         return _pages(batch, table, **heads, window=self.window, invariant=self.invariant)
 
-    def __call__(self, x: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+    def store(
+        self, x: Tensor, cache: Tensor, positions: Tensor, locations: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Cache the tokens' keys and values. Return their queries and gates."""
         qkv = self.qkv(x)  # [tokens, all heads * head_dim]
         gate = None
         if self.gated:
             qkv, gate = qkv.tensor_split([-self.heads * self.head_dim], 1)
-        scales = self.cache_scales if cache.itemsize == 1 else _UNSCALED
         q_norm = self.q_norm
         k_norm = self.k_norm
         if self.communicator and q_norm is not None and k_norm is not None:
@@ -91,10 +92,10 @@ class GQA:
             q_norm = k_norm = None
         q = kernels.rope_and_store(  # [tokens, heads, head_dim]
             qkv,
-            pages.positions,
+            positions,
             self.cos_sin,
             cache,
-            pages.locations,
+            locations,
             q_norm=q_norm,
             k_norm=k_norm,
             eps=self.eps,
@@ -102,9 +103,13 @@ class GQA:
             rotary_dim=self.rotary_dim,
             norm_values=self.norm_values,
             keys_are_values=self.keys_are_values,
-            cache_scales=scales,
+            cache_scales=self.cache_scales if cache.itemsize == 1 else _UNSCALED,
             prefetch=True,
         )
+        return q, gate
+
+    def __call__(self, x: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+        q, gate = self.store(x, cache, pages.positions, pages.locations)
         mixed = kernels.attention(  # [tokens, heads, head_dim]
             q,
             cache,
@@ -112,7 +117,7 @@ class GQA:
             scale=self.scale,
             sinks=self.sinks,
             gate=gate,
-            cache_scales=scales,
+            cache_scales=self.cache_scales if cache.itemsize == 1 else _UNSCALED,
             prefetch=True,
         )
         return self.out(mixed.flatten(1))
@@ -143,38 +148,43 @@ class MLA:
     def plan(self, batch: Batch, table: int) -> Pages:
         return _pages(batch, table, heads=len(self.key_up), kv_heads=1, latent=True, invariant=self.invariant)
 
-    def __call__(self, x: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+    def store(self, x: Tensor, cache: Tensor, positions: Tensor, locations: Tensor) -> Tensor:
+        """Cache the tokens' latents. Return their queries."""
         heads, latent, unrotated = self.key_up.shape
         q, kv = self.down(x).tensor_split([-cache.shape[2]], 1)  # kv: [tokens, latent + rotary]
         if self.q_up is not None:
             norm, up = self.q_up
             q = up(kernels.rms_norm(q, *norm, prefetch=True))
         q = q.unflatten(1, (heads, -1))  # [tokens, heads, unrotated + rotary]
-        stored = self.cache_scale if cache.itemsize == 1 else 1.0
         absorbed = q.new_empty(len(q), heads, cache.shape[2])  # [tokens, heads, latent + rotary]
-        by_head = partial(kernels.head_linear, invariant=self.invariant, prefetch=True)
-        q = kernels.rope_and_store_latent(
-            by_head(q[..., :unrotated], self.key_up, out=absorbed[..., :latent]),
+        return kernels.rope_and_store_latent(
+            self._by_head(q[..., :unrotated], self.key_up, out=absorbed[..., :latent]),
             q[..., unrotated:],
             kv,
-            pages.positions,
+            positions,
             self.cos_sin,
             cache,
-            pages.locations,
+            locations,
             norm=self.latent_norm.weight,
             eps=self.latent_norm.eps,
             out=absorbed,
-            cache_scale=stored,
+            cache_scale=self.cache_scale if cache.itemsize == 1 else 1.0,
             prefetch=True,
         )
+
+    def __call__(self, x: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+        stored = self.cache_scale if cache.itemsize == 1 else 1.0
         mixed = kernels.attention(
-            q,
+            self.store(x, cache, pages.positions, pages.locations),
             cache,
             pages.plan,
             scale=self.scale,
-            value_dim=latent,
+            value_dim=self.key_up.shape[1],
             cache_scales=(stored, stored),
             prefetch=True,
         )
-        values = by_head(mixed, self.value_up)  # [tokens, heads, value size]
+        values = self._by_head(mixed, self.value_up)  # [tokens, heads, value size]
         return self.out(values.flatten(1))
+
+    def _by_head(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        return kernels.head_linear(x, weight, out=out, invariant=self.invariant, prefetch=True)

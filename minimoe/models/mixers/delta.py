@@ -15,15 +15,24 @@ class GatedDelta:
     qkvz: Linear  # to [queries, keys, values, output gates]
     net: DeltaNet
     out: Linear
+    invariant: bool = False
 
     @property
     def cache_spec(self) -> StateSpec:
-        return StateSpec(self.net.state_size)
+        return StateSpec(self.net.state_size, self.net.draft_size)
 
     def plan(self, batch: Batch, table: int) -> DeltaPlan:
         assert batch.states is not None
         states = batch.states.sources, batch.states.targets, batch.states.snapshots
-        return kernels.plan_delta(batch.starts, batch.lengths, *states, prefill=batch.prefill)
+        return kernels.plan_delta(
+            batch.starts,
+            batch.lengths,
+            *states,
+            prefill=batch.prefill,
+            recurrent=self.invariant,
+            accepted=batch.states.accepted,
+            row_tokens=batch.row_tokens,
+        )
 
     def __call__(self, x: Tensor, cache: Tensor, plan: DeltaPlan) -> Tensor:
         mixed = kernels.gated_delta(x, self.qkvz(x), self.net, cache, plan, prefetch=True)
