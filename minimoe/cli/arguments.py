@@ -147,6 +147,8 @@ def _add_engine_options(parser: argparse.ArgumentParser) -> None:
     add("--gpu-memory-utilization", type=float, metavar="X", help="the share of the card's memory to take")
     add("--kv-cache-tokens", metavar="N", help="room for this many tokens in every layer")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="on by default")
+    about = "keep the experts in host memory if the weights do not fit the GPU; on by default"
+    add("--enable-host-experts", action=argparse.BooleanOptionalAction, default=True, help=about)
     add("--enforce-eager", action=argparse.BooleanOptionalAction, help="run without CUDA graphs")
 
 

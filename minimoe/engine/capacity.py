@@ -23,6 +23,12 @@ class Capacity(NamedTuple):
     length: int  # of the longest
 
 
+def least_bytes(paging: Paging, page_bytes: int, state_bytes: int, length: int, tokens: int | None) -> int:
+    """The least room that holds the `tokens` that were asked for, or else one request of `length`."""
+    pages = sum(table.pages(tokens) for table in paging.tables) if tokens else paging.needed(length)
+    return pages * page_bytes + _LEAST_STATES * state_bytes
+
+
 def divide(
     room: int | None,
     paging: Paging,

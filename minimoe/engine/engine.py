@@ -9,6 +9,7 @@ import torch
 
 from minimoe.checkpoint.files import resolve
 from minimoe.engine.device.choice import choose_device
+from minimoe.engine.device.placement import expert_counts
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.outputs import Constraint, Output, Stats
 from minimoe.engine.params import SamplingParams
@@ -47,6 +48,7 @@ class Engine:
                 started = leader.start(self.folder, self.device, options)
             else:
                 started = start(self.folder, self.device, options, Ranks(), decoder)
+            self._expert_counts = expert_counts(started.runner.model)
         runner, self._scheduler, self.limits = started
         self._requests = RequestFactory(self.limits, options.seed)
         self._loop = Loop(self._scheduler, leader or runner, overlap=on_gpu)
@@ -94,7 +96,8 @@ class Engine:
     def stats(self) -> Stats:
         if self._leader and self._free.alive:
             self._leader.check()
-        return self._scheduler.stats()
+        hits, misses = self._expert_counts.tolist()
+        return self._scheduler.stats()._replace(expert_hits=hits, expert_misses=misses)
 
     def reset_prefix_cache(self) -> None:
         """Let no later request find what has been computed so far. Running ones go on."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from minimoe.engine.params import check_integer, check_number
@@ -21,6 +21,7 @@ class EngineOptions:
     kv_cache_tokens: int | None = None  # room for this many tokens in every layer
     kv_cache_dtype: str = "auto"  # "fp8" halves the cache; "auto" is `dtype`
     enable_prefix_caching: bool = True
+    enable_host_experts: bool = True  # if the weights do not fit the GPU, the experts stay in host memory
     tensor_parallel_size: int = 1  # processes that the model is split over, each with a GPU of its own
     fp8_activations: bool = False  # large products with FP8 weights round their input to FP8 too
     batch_invariant: bool = False  # a request gets the same bits whatever shares its steps
@@ -46,15 +47,13 @@ class EngineOptions:
         check_integer("tensor_parallel_size", self.tensor_parallel_size, 1)
         if self.gpu_memory_utilization is not None:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
-            if self.kv_cache_tokens is not None:
-                raise ValueError("gpu_memory_utilization and kv_cache_tokens both size the cache: give one")
         if self.seed is not None:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if not isinstance(self.hf_overrides, Mapping | None):
             raise ValueError(f"hf_overrides must be a dict of config.json's keys, not {self.hf_overrides!r}")
-        for name in ("enable_prefix_caching", "fp8_activations", "batch_invariant", "enforce_eager"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise ValueError(f"{name} must be a bool, not {value!r}")
+        for field in fields(self):
+            if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
+                raise ValueError(f"{field.name} must be a bool, not {value!r}")
         if self.batch_invariant and self.fp8_activations:
             raise ValueError(
                 "batch_invariant excludes fp8_activations, which rounds tokens in large steps only"

@@ -100,6 +100,8 @@ class Stats(NamedTuple):
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    expert_hits: int = 0  # experts in host memory that a step needed and found on the GPU
+    expert_misses: int = 0  # and those that it fetched
 
 
 class Constraint(Protocol):

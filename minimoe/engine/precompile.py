@@ -8,7 +8,10 @@ from minimoe.engine.options import EngineOptions
 from minimoe.engine.startup import load
 from minimoe.kernels.runtime import cache, jit
 from minimoe.models.communicator import Communicator
+from minimoe.models.host_experts import HostExperts
 from minimoe.models.loader import check_split
+
+_META = torch.device("meta")
 
 
 def compile_model(model: str, arch: str, options: EngineOptions) -> None:
@@ -20,8 +23,9 @@ def compile_model(model: str, arch: str, options: EngineOptions) -> None:
         check_split(folder, size, overrides=options.hf_overrides)
     with jit.collecting(arch) as kernels:
         for rank in range(size):
+            host = HostExperts(_META) if options.enable_host_experts else None  # the card may be too small
             runner, _ = load(
-                folder, torch.device("meta"), options, Communicator(rank, size) if size > 1 else None
+                folder, _META, options, Communicator(rank, size) if size > 1 else None, host=host
             )
             rehearse(runner)
     jit.build(kernels, arch)

@@ -3,15 +3,17 @@
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from minimoe.checkpoint.files import read_json
 from minimoe.engine.capacity import GIB, divide
 from minimoe.engine.device import warmup
-from minimoe.engine.device.memory import GpuBudget
+from minimoe.engine.device.memory import GpuBudget, reclaim
+from minimoe.engine.device.placement import IfTheyFit, InHostMemory, NoRoom, Placement
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.device.sizes import StepSizes
 from minimoe.engine.limits import Limits
@@ -23,6 +25,7 @@ from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import DELTA_CHUNK
 from minimoe.models.communicator import Communicator
 from minimoe.models.decoder import Decoder
+from minimoe.models.host_experts import HostExperts
 from minimoe.models.loader import load_model
 
 _log = logging.getLogger("minimoe")
@@ -46,6 +49,7 @@ class Ranks:
     communicator: Communicator | None = None
     shares_card = False
     first_on_machine = True
+    on_machine = 1  # the ranks that share this host's memory
 
     def least(self, number: int) -> int:
         """The least of all ranks' numbers."""
@@ -67,8 +71,9 @@ def load(
     options: EngineOptions,
     communicator: Communicator | None = None,
     decoder: Decoder | None = None,
+    **placing: Any,
 ) -> tuple[Runner, Limits]:
-    """Load the model, and apply the options that do not depend on memory."""
+    """Load the model, and apply the options that do not depend on memory. `placing` is for `load_model`."""
     dtype = None if options.dtype in (None, "auto") else getattr(torch, str(options.dtype))
     model = decoder or load_model(
         folder,
@@ -78,6 +83,7 @@ def load(
         fp8_activations=options.fp8_activations,
         invariant=options.batch_invariant,
         overrides=options.hf_overrides,
+        **placing,
     )
     length = options.max_model_len or model.max_positions
     if length > model.max_positions:
@@ -107,33 +113,58 @@ def start(
 def _start_on_gpu(
     folder: Path, device: torch.device, options: EngineOptions, ranks: Ranks, decoder: Decoder | None
 ) -> Started:
-    graphed = not (options.enforce_eager or ranks.shares_card)
     if ranks.shares_card:
         if options.kv_cache_tokens is None:
             raise ValueError(
                 f"ranks that share {device} need kv_cache_tokens: for a GPU each, leave device out"
             )
         _log.warning(f"The ranks share {device}, over Gloo and without graphs: that is slower than one rank")
-    start = time.perf_counter()
-    budget = GpuBudget(options.gpu_memory_utilization)
+    budget = GpuBudget(options)
+    attempt = partial(_fill_gpu, folder, device, options, ranks, decoder)
+    if decoder or ranks.shares_card or not options.enable_host_experts:
+        return attempt(Placement(options, budget, ranks.least))
     try:
-        runner, limits = load(folder, device, options, ranks.communicator, decoder)
+        return attempt(IfTheyFit(options, budget, ranks.least))
+    except NoRoom as reason:
+        _log.warning(f"Keeping the experts in host memory, which is slower: {reason}")
+    reclaim()
+    return attempt(InHostMemory(options, budget, ranks.least, HostExperts(device, ranks.on_machine)))
+
+
+def _fill_gpu(
+    folder: Path,
+    device: torch.device,
+    options: EngineOptions,
+    ranks: Ranks,
+    decoder: Decoder | None,
+    placement: Placement,
+) -> Started:
+    graphed = not (options.enforce_eager or ranks.shares_card)
+    budget = placement.budget
+    start = time.perf_counter()
+    try:
+        runner, limits = load(
+            folder, device, options, ranks.communicator, decoder, host=placement.host, admit=placement.admit
+        )
         loaded = time.perf_counter()
         kernels = _compile(runner, ranks)
         built = time.perf_counter()
-        needed = budget.measure(runner, limits.max_logprobs, graphed)
+        budget.measure(runner, limits.max_logprobs, graphed)
         weights = runner.model.nbytes
-        room = (budget.allowed if options.kv_cache_tokens is None else budget.free) - needed
-        room = ranks.least(room)  # the scheduler's page numbers serve every rank
+        steps = budget.needed - weights
+        room = ranks.least(budget.limit - budget.needed)  # the scheduler's page numbers serve every rank
         _log.info(
             f"GPU memory: {budget.free / GIB:.1f} GiB free; weights take {weights / GIB:.1f}, "
-            f"steps and graphs {(needed - weights) / GIB:.1f}, and {room / GIB:.1f} is left for the cache"
+            f"steps and graphs {steps / GIB:.1f}, and {room / GIB:.1f} is left for the cache"
         )
+        room = placement.cache_room(runner, _paging(runner), limits.max_model_len, room)
         started = _add_cache(runner, limits, options, room)
+        placement.fill(runner, limits.max_logprobs)
         if graphed:
             warmup.capture_graphs(runner)
     except torch.OutOfMemoryError as error:
-        raise ValueError(
+        kind = ValueError if ranks.communicator else NoRoom  # other ranks would not join another attempt
+        raise kind(
             f"the GPU's {budget.free / GIB:.1f} GiB of free memory cannot hold the weights and the largest "
             "step: free some, or lower max_num_batched_tokens and max_num_seqs"
         ) from error
@@ -156,10 +187,15 @@ def _compile(runner: Runner, ranks: Ranks) -> int:
     return len(kernels)
 
 
+def _paging(runner: Runner) -> Paging:
+    layout = runner.layout
+    return Paging(layout.tables, runner.sizes.budget, DELTA_CHUNK if layout.state_bytes else None)
+
+
 def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int | None) -> Started:
     """Allocate the cache that was asked for, or what `room` bytes hold, and fit the context to it."""
     layout = runner.layout
-    paging = Paging(layout.tables, runner.sizes.budget, DELTA_CHUNK if layout.state_bytes else None)
+    paging = _paging(runner)
     capacity = divide(
         room, paging, layout.page_bytes, layout.state_bytes, runner.sizes.slots, limits.max_model_len, options
     )

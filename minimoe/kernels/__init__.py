@@ -8,6 +8,7 @@ from minimoe.kernels.attention.paged import attention, plan_attention
 from minimoe.kernels.attention.rope import rope_and_store, rope_and_store_latent
 from minimoe.kernels.deltanet.deltanet import gated_delta, plan_delta
 from minimoe.kernels.layout.copy import copy
+from minimoe.kernels.layout.fetch import fetch_experts
 from minimoe.kernels.layout.reorder import fold, gather_rows, last_tokens, scatter_rows, unfold
 from minimoe.kernels.norms.norm import (
     add_rms_norm,
@@ -62,6 +63,7 @@ __all__ = [
     "attention",
     "cap_logits",
     "copy",
+    "fetch_experts",
     "fold",
     "gated_delta",
     "gather_rows",

@@ -49,6 +49,7 @@ class LLM:
         kv_cache_tokens: int | None = None,
         kv_cache_dtype: str = "auto",
         enable_prefix_caching: bool = True,
+        enable_host_experts: bool = True,
         fp8_activations: bool = False,
         seed: int | None = None,
         enforce_eager: bool = False,

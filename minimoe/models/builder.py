@@ -50,6 +50,7 @@ class Builder:
         self.depth = config.size("num_hidden_layers")
         self._built = layers or range(self.depth)
         self.norms_less_one = False  # a family sets it if its norms store their weight less one
+        self.keep: Callable[[MLP], MLP] = lambda stack: stack  # may move a layer's experts off the device
         self._ropes: dict[tuple[int, str | None], Rope] = {}
 
     def layer_types(self, other: str, period: int) -> list[str]:
@@ -209,17 +210,18 @@ class Builder:
         ):
             gate_up, down = self._mlps([(f"{name}.{e}", inner) for e in routed.indices], modules)
         if not shared or not held(extra):
-            return Experts(router, self._stack(gate_up, down, held(routed)))
+            return Experts(router, self.keep(self._stack(gate_up, down, held(routed))))
 
         slices = [Span(extra.whole, e, e + 1) * (shared_inner or inner) for e in extra.indices]
         shared_gate_up, shared_down = self._mlps([(shared, span) for span in slices])
         if not held(routed):
-            return Experts(router, self._stack(shared_gate_up, shared_down, held(extra)))
+            return Experts(router, self.keep(self._stack(shared_gate_up, shared_down, held(extra))))
         formats = [self.weights.format(parts[0]) for parts in (gate_up, down, shared_gate_up, shared_down)]
         if formats[:2] == formats[2:] and held(slices[0]) == inner:
-            return Experts(router, self._stack(gate_up + shared_gate_up, down + shared_down, held(own)))
+            together = self._stack(gate_up + shared_gate_up, down + shared_down, held(own))
+            return Experts(router, self.keep(together))
         apart = self._stack(shared_gate_up, shared_down, held(extra))
-        return Experts(router, self._stack(gate_up, down, held(routed)), apart)
+        return Experts(router, self.keep(self._stack(gate_up, down, held(routed))), apart)
 
     def layer(self, name: str, mixer: Mixer, feed_forward: MLP | Experts, *, scale: float = 1.0) -> Layer:
         before = self.norm(f"{name}.input_layernorm")

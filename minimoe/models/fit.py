@@ -27,6 +27,14 @@ def _gpu_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
+def require_host_room(nbytes: int) -> None:
+    if nbytes > (free := _host_bytes()):
+        raise CheckpointError(
+            f"the model fits neither the GPU nor host memory: its experts take {nbytes / 2**30:.2f} GiB, "
+            f"which is {(nbytes - free) / 2**30:.2f} GiB more than the host's {free / 2**30:.2f} GiB free"
+        )
+
+
 def require_room(nbytes: int, device: torch.device, wider: Iterable[tuple[int, int]] = ()) -> None:
     """`wider` gives larger numbers of ranks, in order, each with the bytes of a share."""
     free = _gpu_bytes(device) if device.type == "cuda" else _host_bytes()

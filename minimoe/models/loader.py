@@ -4,7 +4,7 @@ Each function takes `overrides`, which are laid over config.json.
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ from minimoe.checkpoint.formats.schemes import read_quantization
 from minimoe.checkpoint.headers import Stored, read_headers
 from minimoe.checkpoint.tensors import Checkpoint
 from minimoe.checkpoint.weights import Weights
+from minimoe.kernels.runtime import jit
 from minimoe.models.builder import Builder
 from minimoe.models.communicator import Communicator
 from minimoe.models.decoder import Decoder
 from minimoe.models.families import FAMILIES
-from minimoe.models.fit import require_room
+from minimoe.models.fit import require_host_room, require_room
+from minimoe.models.host_experts import HostExperts
 from minimoe.models.split import Split
 
 Overrides = Mapping[str, Any] | None
@@ -39,11 +41,14 @@ def load_model(
     fp8_activations: bool = False,
     invariant: bool = False,
     overrides: Overrides = None,
+    host: HostExperts | None = None,
+    admit: Callable[[int], None] = lambda nbytes: None,
 ) -> Decoder:
     """Load a checkpoint, having checked all of it first. On "meta", build from config.json alone.
 
     `dtype` is that of activations and the cache: bfloat16 by default, or float32 on the CPU. With a
-    `communicator`, of a size that `check_split` allows, only this rank's share is read.
+    `communicator`, of a size that `check_split` allows, only this rank's share is read. The experts go to
+    `host`, if given. `admit` hears the bytes that the device will hold before any is read, and may raise.
     """
     dtype = dtype or torch.bfloat16
     if dtype != torch.bfloat16 and (dtype != torch.float32 or device.type == "cuda"):
@@ -59,14 +64,20 @@ def load_model(
         )
     own = Split(communicator)
     if device.type == "meta":
-        return model.build(device, own, fp8_activations=fp8_activations)
+        return model.build(device, own, fp8_activations=fp8_activations, host=host)
 
     model.headers = read_headers(model.folder)
     whole = Split(None)
     nbytes = model.survey(whole)  # checks the other ranks' tensors too
     wider = ((n, model.survey(Split(Communicator(0, n)))) for n in whole.sizes() if n > own.size)
-    require_room(model.survey(own) if communicator else nbytes, device, wider)
-    decoder = model.build(device, own, fp8_activations=fp8_activations)
+    if host:
+        nbytes, pinned = model.survey_apart(own, device)
+        require_host_room(pinned * host.ranks)
+    elif communicator:
+        nbytes = model.survey(own)
+    admit(nbytes)
+    require_room(nbytes, device, wider)
+    decoder = model.build(device, own, fp8_activations=fp8_activations, host=host)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
@@ -114,8 +125,22 @@ class Blueprint:
         """Check all that can be checked without reading a weight, and return the bytes of a share."""
         return self.build(_META, split, survey=True).nbytes
 
+    def survey_apart(self, split: Split, device: torch.device) -> tuple[int, int]:
+        """With the experts in host memory: the least bytes of a share on `device`, and those on the host."""
+        host = HostExperts(_META)
+        on_gpu = device.type == "cuda"
+        with jit.collecting(jit.target(device).arch if on_gpu else None):  # packs them, for their true size
+            decoder = self.build(_META, split, survey=not on_gpu, host=host)
+        return decoder.nbytes, host.nbytes
+
     def build(
-        self, device: torch.device, split: Split, *, survey: bool = False, fp8_activations: bool = False
+        self,
+        device: torch.device,
+        split: Split,
+        *,
+        survey: bool = False,
+        fp8_activations: bool = False,
+        host: HostExperts | None = None,
     ) -> Decoder:
         with contextlib.closing(self.open(self.folder, self.headers, device)) as checkpoint:
             weights = Weights(
@@ -123,8 +148,11 @@ class Blueprint:
             )
             norm = checkpoint.pick(*(f"{trunk}.norm.weight" for trunk in self._trunks))
             trunk = norm.removesuffix(".norm.weight")
-            decoder = self._family(Builder(self._config, weights, split, trunk, self.layers))
+            builder = Builder(self._config, weights, split, trunk, self.layers)
+            if host:
+                builder.keep = host.keep
+            decoder = self._family(builder)
             if split.size == 1:
                 checkpoint.skip(self.quantization.spares)
                 checkpoint.require_all_read()
-        return decoder
+        return host.serve(decoder) if host else decoder

@@ -165,6 +165,10 @@ class Metrics(Collector):
         yield "cached_tokens", "Prompt tokens found in the prefix cache", counter, stats.cached_tokens
         yield "generated_tokens", "Tokens generated", counter, stats.generated_tokens
         yield "preemptions", "Times that a sequence gave up its pages", counter, stats.preemptions
+        needed = stats.expert_hits + stats.expert_misses
+        yield "expert_hits", "Host experts that a step found on the GPU", counter, stats.expert_hits
+        yield "expert_misses", "Host experts that a step fetched", counter, stats.expert_misses
+        yield "expert_hit_ratio", "Hits over host experts needed", gauge, stats.expert_hits / (needed or 1)
         yield (
             "time_to_first_token_seconds",
             "From a request's arrival to its first token",

@@ -73,7 +73,7 @@ def test_structured_outputs_take_one_valid_form(forms):
         {"dtype": "float16"},
         {"max_num_seqs": 0},
         {"gpu_memory_utilization": 1.5},
-        {"gpu_memory_utilization": 0.5, "kv_cache_tokens": 100},
+        {"enable_host_experts": "no"},
         {"enable_prefix_caching": 1},
         {"seed": "1"},
         {"hf_overrides": "{}"},

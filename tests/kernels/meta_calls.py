@@ -181,6 +181,9 @@ def copy_calls(t):
     x = meta(t, 2880)
     yield call("gather_rows", x=meta(201_088, 2880), index=i32(t))
     yield call("scatter_rows", out=i32(1792), index=i32(t), rows=i32(t))
+    tables = {"queue": i32(32), "places": meta(32, dtype=torch.int64), "counts": meta(3, dtype=torch.int64)}
+    cache = {"pool": u8(32 * 4096), "home": u8(32, 4096), **tables}
+    yield call("fetch_experts", **cache, offsets=i32(33), slots=8, overflow=8 * 4096)
     yield call("last_tokens", x=x, starts=i32(t + 1))
     yield call("copy", src=meta(2880, t).T, dst=x)
     yield call("fold", x=meta(2, t, 2880), tile=(16, 64), dtype=torch.float32)

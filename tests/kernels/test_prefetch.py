@@ -14,6 +14,7 @@ from minimoe.engine.options import EngineOptions
 from minimoe.engine.startup import load
 from minimoe.kernels.runtime import dispatch, jit
 from minimoe.models.communicator import Communicator
+from minimoe.models.host_experts import HostExperts
 from tests.kernels.meta_calls import OPERATORS
 
 CONFIGS = sorted((Path(__file__).parents[2] / "benchmarks" / "configs").glob("*.json"))
@@ -34,7 +35,7 @@ AFTER_THE_WAIT = {
     "rope_and_store_latent": {"q_latent", "q_rope", "kv", "cache", "out"},
     "unpermute_add_rms_norm": {"rows"},
 }
-IN_PLACE = ("out", "states")
+IN_PLACE = ("out", "states", "pool", "places")
 
 
 def storages(value):
@@ -65,7 +66,7 @@ class Watcher:
         return result
 
 
-def watch(config, folder, ranks=1, tamper=lambda watcher: watcher):
+def watch(config, folder, ranks=1, tamper=lambda watcher: watcher, host=None):
     values = json.loads(config.read_text())
     text = values.get("text_config", values)
     text["num_hidden_layers"] = LAYERS
@@ -74,7 +75,8 @@ def watch(config, folder, ranks=1, tamper=lambda watcher: watcher):
     (folder / "config.json").write_text(json.dumps(values))
     watcher, options = Watcher(), EngineOptions(max_num_seqs=1, max_num_batched_tokens=16)
     with jit.collecting("sm_90a"):
-        runner, _ = load(folder, torch.device("meta"), options, Communicator(0, ranks) if ranks > 1 else None)
+        communicator = Communicator(0, ranks) if ranks > 1 else None
+        runner, _ = load(folder, torch.device("meta"), options, communicator, host=host)
         with dispatch.intercepting(tamper(watcher)):
             warmup.run_largest_graph_step(runner)
     return watcher
@@ -92,6 +94,12 @@ def test_every_operator_that_prefetches_is_described():
 def test_no_input_is_read_before_it_is_written(config, ranks, tmp_path):
     watcher = watch(config, tmp_path, ranks)
     assert watcher.early_reads >= 5 * LAYERS and not watcher.breaches
+
+
+@pytest.mark.parametrize("model", ["gpt-oss-120b", "gemma-4-26b-a4b"])
+def test_host_experts_are_not_read_before_they_are_fetched(model, tmp_path):
+    config = next(path for path in CONFIGS if path.stem == model)
+    assert not watch(config, tmp_path, host=HostExperts(torch.device("meta"))).breaches
 
 
 def test_prefetch_on_the_first_expert_product_would_be_a_breach(tmp_path):

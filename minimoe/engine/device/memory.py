@@ -7,29 +7,39 @@ import torch
 from minimoe.engine.capacity import GIB
 from minimoe.engine.device import warmup
 from minimoe.engine.device.runner import Runner
+from minimoe.engine.options import EngineOptions
 
 _DEFAULT_SHARE = 0.92  # of the free memory
 _GRAPH_BYTES = 4 * 2**20  # allowed for the driver's own copy of each graph
 _HEADROOM = GIB // 4  # for penalties, masks, and kernels that cuBLAS loads late
 
 
+def reclaim() -> None:
+    """An engine or a model that is no longer referenced may still hold the card."""
+    if torch.cuda.memory_reserved():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 class GpuBudget:
     """What one engine may take of the current GPU. Make it before anything is loaded."""
 
-    def __init__(self, utilization: float | None) -> None:
-        if torch.cuda.memory_reserved():
-            gc.collect()  # an engine that is no longer referenced may still hold the card
-            torch.cuda.empty_cache()
+    def __init__(self, options: EngineOptions) -> None:
+        reclaim()
+        utilization = options.gpu_memory_utilization
         self.free, total = torch.cuda.mem_get_info()
         self.allowed = int(_DEFAULT_SHARE * self.free if utilization is None else utilization * total)
+        # A cache of a size that was asked for may take what the default share leaves.
+        self.limit = self.free if options.kv_cache_tokens and utilization is None else self.allowed
+        self.needed = 0  # besides the cache, once measured
         if self.allowed > self.free:
             raise ValueError(
                 f"gpu_memory_utilization={utilization} asks for {self.allowed / GIB:.1f} GiB, "
                 f"and {self.free / GIB:.1f} of the card's {total / GIB:.1f} GiB are free"
             )
 
-    def measure(self, runner: Runner, max_logprobs: int, graphed: bool) -> int:
-        """Run the largest step, and return the bytes that the engine needs besides its cache.
+    def measure(self, runner: Runner, max_logprobs: int, graphed: bool) -> None:
+        """Run the largest step, and note the bytes that the engine needs besides its cache.
 
         The step's memory stays with torch's allocator, for the steps to come. The graphs cannot be
         captured before the cache exists, so their pool is sized from the same work run without them.
@@ -44,4 +54,4 @@ class GpuBudget:
         warmup.run_largest_step(runner, max_logprobs)
         torch.cuda.synchronize()
         taken = max(self.free - torch.cuda.mem_get_info()[0], runner.model.nbytes)
-        return taken + (graphs if graphed else 0) + _HEADROOM
+        self.needed = taken + (graphs if graphed else 0) + _HEADROOM

@@ -65,6 +65,7 @@ class Link(Ranks):
                 raise TimeoutError(f"not all {size} ranks have started after {_ARRIVAL_SECONDS} seconds")
             time.sleep(0.05)
         self.first_on_machine = place.local_rank == 0
+        self.on_machine = place.local_size
         self.shares_card = bool(card) and len({store.get(key) for key in keys}) < size
         self._hosts = _gloo(store, place)
         self._nccl = _nccl(store, place) if card and not self.shares_card else None  # it refuses to share

@@ -36,7 +36,7 @@ def build(builder: Builder) -> Decoder:
         gate_up = Part(f"{name}.mlp.experts.gate_up_proj", 2 * inner, builder.hidden, own)
         down = Part(f"{name}.mlp.experts.down_proj", builder.hidden, inner, own)
         stack = MLP(_product(builder, gate_up, swiglu), _product(builder, down, None))
-        return builder.layer(name, attention, Experts(router, stack))
+        return builder.layer(name, attention, Experts(router, builder.keep(stack)))
 
     return builder.decoder(layer)
 
