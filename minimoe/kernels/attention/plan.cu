@@ -47,31 +47,35 @@ __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, con
     const int queries = min(tile_size(row), row.queries - skipped), first = max(first_page(position), row.first_page);
     return {row.token + skipped, queries, position, row.slot, first, ceil_div(position + queries, kPageSize), 0, 1};
   };
-  const auto over_decode_tiles = [&](const Work& row, auto count) {
-    int sum = 0;
-    for (int i = 0; decodes(row) && i < tiles_of(row); ++i) sum += count(tile_of(row, i));
-    return sum;
-  };
-  const auto over_all_rows = [&](auto count) {
-    int sum = 0;
-    for (int row = threadIdx.x; row < shape.rows; row += Threads) sum += over_decode_tiles(whole_row(row), count);
-    __syncthreads();
-    return block_sum(sum, scratch);
-  };
 
-  // The decode rows' pages in all give the length of a part. Segments must also fit the list.
+  // How a decode row's tiles are cut, given the length of a part. With no length, each page counts as one.
   const int segment = shape.segment_pages;
-  const auto span = [](const Work& tile) { return tile.end_page - tile.first_page; };
-  int part_pages = max(shape.least_pages, ceil_div(over_all_rows(span), shape.wanted_parts));
+  int part_pages = 0;
   const auto parts_of = [&](const Work& tile) {
-    if (span(tile) <= part_pages) return 1;
-    return segment ? ceil_div(tile.end_page, segment) - tile.first_page / segment : ceil_div(span(tile), part_pages);
+    const int span = tile.end_page - tile.first_page;
+    if (part_pages == 0) return span;
+    if (segment && span > part_pages) return ceil_div(tile.end_page, segment) - tile.first_page / segment;
+    return ceil_div(span, part_pages);
   };
   const auto cut_at = [&](const Work& tile, int part, int parts) {
-    if (!segment || part == 0 || part == parts) return tile.first_page + span(tile) * part / parts;
-    return (tile.first_page / segment + part) * segment;
+    if (segment && part < parts) return (tile.first_page / segment + part) * segment;
+    return tile.first_page + (tile.end_page - tile.first_page) * part / parts;
   };
-  while (segment && part_pages < 1 << 24 && over_all_rows(parts_of) > shape.decode_items) part_pages *= 2;
+  const auto parts_in = [&](const Work& row) {
+    int parts = 0;
+    for (int i = 0; decodes(row) && i < tiles_of(row); ++i) parts += parts_of(tile_of(row, i));
+    return parts;
+  };
+  const auto all_parts = [&] {
+    int parts = 0;
+    for (int row = threadIdx.x; row < shape.rows; row += Threads) parts += parts_in(whole_row(row));
+    __syncthreads();
+    return block_sum(parts, scratch);
+  };
+
+  // The pages in all give that length. Segments must also fit the list.
+  part_pages = max(shape.least_pages, ceil_div(all_parts(), shape.wanted_parts));
+  while (segment && part_pages < 1 << 24 && all_parts() > shape.decode_items) part_pages *= 2;
 
   // Each thread lists one row's items, at the places that a scan gives it.
   int64_t placed = 0;  // decode items in the low half, prefill items in the high
@@ -79,7 +83,7 @@ __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, con
     const Work row = whole_row(first + threadIdx.x);
     const int long_tiles = !decodes(row) && prefill ? tiles_of(row) : 0;
     int64_t before, all;
-    Scan(scan).ExclusiveSum(int64_t(long_tiles) << 32 | over_decode_tiles(row, parts_of), before, all);
+    Scan(scan).ExclusiveSum(int64_t(long_tiles) << 32 | parts_in(row), before, all);
     before += placed, placed += all;
     for (int i = 0; i < long_tiles; ++i) prefill[(before >> 32) + i] = tile_of(row, i);
     for (int i = 0, item = int(before); decodes(row) && i < tiles_of(row); ++i) {
