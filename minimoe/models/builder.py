@@ -48,9 +48,11 @@ class Builder:
         self.trunk = trunk  # the module that holds the embedding and the layers
         self.hidden = config.size("hidden_size")
         self.depth = config.size("num_hidden_layers")
+        self.predictors = config.size(config.pick("num_nextn_predict_layers", "num_mtp_layers"), 0, least=0)
         self._built = layers or range(self.depth)
         self.norms_less_one = False  # a family sets it if its norms store their weight less one
         self.keep: Callable[[MLP], MLP] = lambda stack: stack  # may move a layer's experts off the device
+        self.predicts = False  # whether the next-token layer is wanted, of a family that has one
         self._ropes: dict[tuple[int, str | None], Rope] = {}
 
     def layer_types(self, other: str, period: int) -> list[str]:
@@ -245,10 +247,7 @@ class Builder:
         embedding, head = self._token_matrices(vocab)
 
         self.checkpoint.skip(r".*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
-        predictors = self.config.size(
-            self.config.pick("num_nextn_predict_layers", "num_mtp_layers"), 0, least=0
-        )
-        for index in range(self.depth, self.depth + predictors):
+        for index in range(self.depth, self.depth + self.predictors):
             self.checkpoint.skip(rf"{self.trunk}\.layers\.{index}\..*")
         return Decoder(
             embedding,

@@ -40,6 +40,7 @@ def load_model(
     *,
     fp8_activations: bool = False,
     invariant: bool = False,
+    predicts: bool = False,
     overrides: Overrides = None,
     host: HostExperts | None = None,
     admit: Callable[[int], None] = lambda nbytes: None,
@@ -58,6 +59,7 @@ def load_model(
         )
     model = Blueprint(Path(folder), overrides, dtype)  # a bad config is a better message than a missing file
     model.invariant = invariant
+    model.predicts = predicts
     if fp8_activations and not any(isinstance(format, Fp8Blocks) for format in model.quantization.formats):
         raise ValueError(
             f"fp8_activations needs an FP8 checkpoint with block scales, and {folder} holds none"
@@ -112,6 +114,7 @@ class Blueprint:
         self.open = Checkpoint  # makes what gives the tensors their values
         self.layers: Sequence[int] | None = None  # build only these
         self.invariant = False  # build with kernels whose sums do not depend on the batch
+        self.predicts = False  # build the next-token layer too, if there is one
         self._family = FAMILIES[config.choice("model_type", sorted(FAMILIES))]
         inner = {key: value for key, value in overrides.items() if key not in _OUTER_KEYS}
         self._config = config.text_model().overridden(inner)
@@ -149,6 +152,7 @@ class Blueprint:
             norm = checkpoint.pick(*(f"{trunk}.norm.weight" for trunk in self._trunks))
             trunk = norm.removesuffix(".norm.weight")
             builder = Builder(self._config, weights, split, trunk, self.layers)
+            builder.predicts = self.predicts
             if host:
                 builder.keep = host.keep
             decoder = self._family(builder)

@@ -11,6 +11,7 @@ from minimoe.checkpoint.spans import held
 from minimoe.kernels.types import Gating
 from minimoe.models.builder import Builder
 from minimoe.models.decoder import Decoder
+from minimoe.models.families import mtp
 from minimoe.models.layer import Layer, Mixer
 from minimoe.models.mixers.attention import MLA
 from minimoe.models.parts import Norm
@@ -122,7 +123,7 @@ def _build(builder: Builder, gating: Gating, attention: Callable[[Builder, str],
     def layer(index: int, name: str) -> Layer:
         mixer = attention(builder, f"{name}.self_attn")
         mlp = f"{name}.mlp"
-        if types[index] == "dense":
+        if index < builder.depth and types[index] == "dense":
             return builder.layer(name, mixer, builder.dense(mlp, config.size("intermediate_size")))
         bias = None
         if gating.scoring == "sigmoid":
@@ -131,4 +132,7 @@ def _build(builder: Builder, gating: Gating, attention: Callable[[Builder, str],
         experts = builder.experts(f"{mlp}.experts", router, inner, shared=f"{mlp}.shared_experts")
         return builder.layer(name, mixer, experts)
 
-    return builder.decoder(layer)
+    model = builder.decoder(layer)
+    if not builder.predictors:
+        return model
+    return mtp.with_predictor(builder, model, mtp.after_last_layer(builder), layer)

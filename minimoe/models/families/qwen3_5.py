@@ -7,6 +7,7 @@ from minimoe.checkpoint.spans import Span, held
 from minimoe.kernels.types import DeltaNet, Gating
 from minimoe.models.builder import Builder, interleaved
 from minimoe.models.decoder import Decoder
+from minimoe.models.families import mtp
 from minimoe.models.families.qwen3 import is_dense
 from minimoe.models.layer import Layer, Mixer
 from minimoe.models.mixers.delta import GatedDelta
@@ -38,12 +39,12 @@ def _build(builder: Builder, *, fused: bool) -> Decoder:
 
     def layer(index: int, name: str) -> Layer:
         mixer: Mixer
-        if types[index] == "linear_attention":
+        if index < builder.depth and types[index] == "linear_attention":
             mixer = _gated_delta(builder, f"{name}.linear_attn", fused)
         else:
             mixer = builder.attention(f"{name}.self_attn", qk_norm="head", gated=True, partial_rope=True)
         mlp = f"{name}.mlp"
-        if is_dense(config, index):
+        if index < builder.depth and is_dense(config, index):
             return builder.layer(name, mixer, builder.dense(mlp, config.size("intermediate_size")))
         experts = builder.experts(
             f"{mlp}.experts",
@@ -54,7 +55,7 @@ def _build(builder: Builder, *, fused: bool) -> Decoder:
         )
         return builder.layer(name, mixer, experts)
 
-    return builder.decoder(layer)
+    return mtp.with_predictor(builder, builder.decoder(layer), mtp.QWEN, layer)
 
 
 def _gated_delta(builder: Builder, name: str, fused: bool) -> GatedDelta:
