@@ -141,7 +141,7 @@ def _score_results(score: Score, name: str, given: dict[str, Any], got: Any, wan
         got, want = ([x - 1 if x.is_floating_point() else x for x in results] for results in (got, want))
     bounds = given["plan"].starts if "plan" in given else given.get("offsets")
     for own, twin in zip(got, want, strict=True):
-        if bounds is not None:  # other rows are undefined: as zeros, they cannot upset what reads them next
+        if bounds is not None and given.get("out") is None:  # other rows are undefined: zeros upset nothing
             for result in own, twin:
                 result[: bounds[0]] = result[bounds[-1] :] = 0
         score.values(own, twin)

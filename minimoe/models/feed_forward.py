@@ -16,13 +16,19 @@ class MLP:
     gate_up: PackedWeights
     down: PackedWeights
 
-    def __call__(self, x: Tensor, offsets: Tensor | None = None, source: Tensor | None = None) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        offsets: Tensor | None = None,
+        source: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
         # For experts, the first product must lack prefetch. It is the launch that waits for the router, whose
         # offsets and weights the second product and the final sum read ahead of their own waits.
         x = kernels.grouped_linear(
             x, self.gate_up, offsets, source, prefetch=offsets is None
         )  # [rows, inner]
-        return kernels.grouped_linear(x, self.down, offsets, prefetch=True)  # [rows, hidden]
+        return kernels.grouped_linear(x, self.down, offsets, out=out, prefetch=True)  # [rows, hidden]
 
 
 class Choices(NamedTuple):
@@ -39,15 +45,9 @@ class Experts:
     stack: MLP  # this rank's experts; shared ones follow the routed ones
     apart: MLP | None = None  # the shared experts instead, if their width or format is not the others'
 
-    def __call__(self, x: Tensor, weights: Tensor, order: RowOrder) -> list[Choices]:
-        """The results of each stack."""
-        if self.apart is None:
-            return [Choices(self.stack(x, order.offsets, order.source), order.rows, weights)]
+    def __call__(self, x: Tensor, weights: Tensor, order: RowOrder) -> Choices:
         count = self.stack.down.shape[0]
-        k = self.router.gating.k
-        routed = self.stack(x, order.offsets[: count + 1], order.source)
-        shared = self.apart(x, order.offsets[count:], order.source)
-        return [
-            Choices(routed, order.rows[:, :k], weights[:, :k]),
-            Choices(shared, order.rows[:, k:], weights[:, k:]),
-        ]
+        rows = self.stack(x, order.offsets[: count + 1], order.source)
+        if self.apart:  # its rows follow the others'
+            self.apart(x, order.offsets[count:], order.source, rows)
+        return Choices(rows, order.rows, weights)

@@ -124,7 +124,7 @@ class HostExperts:
         if not self._counts.is_meta:
             self.counts.copy_(self._counts[:2], non_blocking=True)
 
-    def _run(self, index: int, x: Tensor, offsets: Tensor | None, source: Tensor | None) -> Tensor:
+    def _run(self, index: int, x: Tensor, offsets: Tensor, *rest: Tensor | None) -> Tensor:
         arrival = self._arrivals.pop(index, None)
         if arrival is None:
             self.layers[index].fetch(offsets)
@@ -132,7 +132,7 @@ class HostExperts:
             self._fetch_ahead(index + 1)
         if arrival is not None:
             arrival.wait()
-        return self.layers[index].cached(x, offsets, source)
+        return self.layers[index].cached(x, offsets, *rest)
 
     def _fetch_ahead(self, index: int) -> None:
         """Fetch a whole layer beside the current stream, once that has read the layer's overflow."""
@@ -169,10 +169,10 @@ class HostExperts:
 class HostStack(MLP):
     """Its matrices are those in host memory."""
 
-    run: Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
+    run: Callable[..., Tensor]
 
-    def __call__(self, x: Tensor, offsets: Tensor | None = None, source: Tensor | None = None) -> Tensor:
-        return self.run(x, offsets, source)
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.run(*args, **kwargs)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from minimoe import kernels
@@ -60,14 +59,11 @@ class Layer:
             wanted=wanted,
             prefetch=True,
         )
-        stacks = self.feed_forward(x, weights, order)
+        choices = self.feed_forward(x, weights, order)
         if self.communicator:
-            x = self.sum(reduce(torch.add, (kernels.unpermute(*choices) for choices in stacks)))
+            x = self.sum(kernels.unpermute(*choices))
             return partial(kernels.add_rms_norm, x, residual, scale=self.scale)
-        *others, last = stacks
-        for choices in others:  # only the sum is wanted
-            _, residual = kernels.unpermute_add_rms_norm(*choices, residual, *norm, scale=self.scale)
-        return partial(kernels.unpermute_add_rms_norm, *last, residual, scale=self.scale, prefetch=not others)
+        return partial(kernels.unpermute_add_rms_norm, *choices, residual, scale=self.scale, prefetch=True)
 
     def sum(self, x: Tensor) -> Tensor:
         """The sum of all ranks' `x`."""

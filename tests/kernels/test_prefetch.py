@@ -26,7 +26,7 @@ AFTER_THE_WAIT = {
     "add_rms_norm": {"x", "residual"},
     "attention": {"q", "gate", "cache"},
     "gated_delta": {"x", "qkvz"},
-    "grouped_linear": {"x", "source"},
+    "grouped_linear": {"x", "source", "out"},
     "head_linear": {"x", "out"},
     "join_branches": {"rows"},
     "linear": {"x"},

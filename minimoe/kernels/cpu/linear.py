@@ -36,13 +36,18 @@ def pack_weights(weight: Tensor, *args: Any, **options: Any) -> PackedWeights:
 
 
 def grouped_linear(
-    x: Tensor, weights: PackedWeights, offsets: Tensor | None = None, source: Tensor | None = None
+    x: Tensor,
+    weights: PackedWeights,
+    offsets: Tensor | None = None,
+    source: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     if not isinstance(weights, _Plain):
-        return reference.grouped_linear(x, weights, offsets, source)
+        return reference.grouped_linear(x, weights, offsets, source, out=out)
     count = len(x if source is None else source)
     bounds = [0, count] if offsets is None else offsets.tolist()
-    out = x.new_empty(count, weights.outputs)
+    out = x.new_empty(count, weights.outputs) if out is None else out
     done = bounds[0]
     runs: dict[int, int] = {}  # the groups since row `done`, each with its count of rows
     for group, (start, end) in enumerate(itertools.pairwise(bounds)):

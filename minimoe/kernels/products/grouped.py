@@ -20,17 +20,20 @@ def grouped_linear(
     offsets: Tensor | None = None,
     source: Tensor | None = None,
     *,
+    out: Tensor | None = None,
     prefetch: bool = False,
 ) -> Tensor:
     """Multiply each group's rows by its own matrix, add its bias, and apply the weights' activation.
 
-    Group `g` owns rows `offsets[g]` to `offsets[g + 1]` of the result; other rows are undefined. Row
-    `r` is computed from `x[source[r]]`, or from `x[r]` without a `source`. One group needs no `offsets`.
-    `prefetch` covers the weights and the offsets.
+    Group `g` owns rows `offsets[g]` to `offsets[g + 1]` of the result; other rows are undefined, or
+    stay as they are in `out`. Row `r` is computed from `x[source[r]]`, or from `x[r]` without a `source`. One
+    group needs no `offsets`. `prefetch` covers the weights and the offsets.
     """
     check_product(x, weights, offsets, source)
+    shape = len(x if source is None else source), weights.outputs
+    check("out", out, x.dtype, shape, x.device, strided=True, aligned=True)
     divert_cpu(x)
-    return launch_product(x, weights, offsets, source, x.dtype, prefetch)
+    return launch_product(x, weights, offsets, source, x.new_empty(shape) if out is None else out, prefetch)
 
 
 def check_product(x: Tensor, weights: PackedWeights, offsets: Tensor | None, source: Tensor | None) -> None:
@@ -48,17 +51,16 @@ def launch_product(
     weights: PackedWeights,
     offsets: Tensor | None,
     source: Tensor | None,
-    dtype: torch.dtype,
+    out: Tensor,
     prefetch: bool,
 ) -> Tensor:
     require(len(x) * x.stride(0) < 2**35, "x must span less than 64 GiB")
     groups, rows, columns = weights.shape
-    count = len(x if source is None else source)
-    out = x.new_empty(count, weights.outputs, dtype=dtype)
+    count = len(out)
     card = jit.target(x.device)
     name, chunk_bytes = FORMATS[weights.format]
     gated = int(weights.activation is not None)
-    matrices = f"Matrices<{name}, {groups}, {weights.outputs}, {columns}, {gated}, {jit.ctype(dtype)}>"
+    matrices = f"Matrices<{name}, {groups}, {weights.outputs}, {columns}, {gated}, {jit.ctype(out.dtype)}>"
     in_fp8 = weights.rounds_tokens(count)
     x, scales = _quantize(x) if in_fp8 else (x, None)
     act = weights.activation or SwiGLU()

@@ -44,7 +44,9 @@ def linear(
         require(dtype == x.dtype or not weight.activation, f"out_dtype must be {x.dtype} with an activation")
         check_product(x, weight, None, None)
         divert_cpu(x)
-        return launch_product(x, weight, None, None, dtype, prefetch)
+        return launch_product(
+            x, weight, None, None, x.new_empty(len(x), weight.outputs, dtype=dtype), prefetch
+        )
     types = activation_types(x)
     check("x", x, types, (None, None), x.device, strided=True, aligned=True)
     check("weight", weight, types, (None, x.shape[1]), x.device, strided=True, aligned=True)

@@ -95,11 +95,16 @@ def round_to_fp8(x: Tensor) -> Tensor:
 
 
 def grouped_linear(
-    x: Tensor, weights: PackedWeights, offsets: Tensor | None = None, source: Tensor | None = None
+    x: Tensor,
+    weights: PackedWeights,
+    offsets: Tensor | None = None,
+    source: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Row r of group g is `activation(x[source[r]] @ W[g].T + bias[g])`. Rows of no group are undefined."""
     count = len(x if source is None else source)
-    out = x.new_empty(count, weights.outputs)
+    out = x.new_empty(count, weights.outputs) if out is None else out
     x = round_to_fp8(x) if weights.rounds_tokens(count) else x
     bounds = [0, count] if offsets is None else offsets.tolist()
     for group, (start, end) in enumerate(itertools.pairwise(bounds)):

@@ -51,7 +51,7 @@ class GemmaLayer(Layer):
             wanted=wanted,
             prefetch=True,
         )
-        [choices] = self.feed_forward(x, weights, order)
+        choices = self.feed_forward(x, weights, order)
         join = partial(kernels.join_branches, scale=self.scale, prefetch=True)
         rest = dense, residual, self.branch_norms
         if self.communicator:
