@@ -15,7 +15,7 @@ from minimoe.models.parts import Linear, Norm
 
 @dataclass(frozen=True)
 class Predictor:
-    """At each position it takes the model's final hidden state, and the embedding of the token that follows."""
+    """At each position it takes the model's final hidden state, and the next token's embedding."""
 
     token_norm: Norm
     hidden_norm: Norm

@@ -25,7 +25,7 @@ from minimoe.engine.device.transfer import staging, upload
 from minimoe.engine.scheduling.step import Step
 from minimoe.kernels.types import PAGE_SIZE
 
-_SAMPLING_LINES = 8  # temperature, top_k, top_p, min_p, position, slot, and two for the 64-bit seeds
+SAMPLING_LINES = 8  # temperature, top_k, top_p, min_p, position, slot, and two for the 64-bit seeds
 
 
 class ForwardInputs(NamedTuple):
@@ -58,7 +58,10 @@ class SamplingInputs(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, sizes: StepSizes, layout: CacheLayout, max_length: int, device: torch.device) -> None:
+    def __init__(
+        self, sizes: StepSizes, layout: CacheLayout, max_length: int, device: torch.device, lines: int = 1
+    ) -> None:
+        """`last_tokens` gets so many `lines` of a word for each slot."""
         tables = layout.tables
         self._slots = sizes.slots
         self._tables = len(tables)
@@ -67,10 +70,10 @@ class Inputs:
         self._spans = np.array([table.page_size // PAGE_SIZE for table in tables])
         self._strides = np.array([stride.as_integer_ratio() for stride in layout.strides])
         self._equal_pages = set(layout.strides) == {1}
-        self._anchor = (1 + _SAMPLING_LINES) * _align(sizes.slots)
+        self._anchor = _align(lines * sizes.slots) + SAMPLING_LINES * _align(sizes.logit_rows[-1])
         words = self._anchor + self._layout(sizes.budget).uploaded.stop
         self.buffer = torch.zeros(words, dtype=torch.int32, device=device)
-        self.last_tokens = self.buffer[: sizes.slots]
+        self.last_tokens = self.buffer[: lines * sizes.slots]
         width = max(table.pages(max_length) * table.page_size // PAGE_SIZE for table in tables)
         extent = (len(tables), sizes.slots, width)
         self.page_tables = torch.zeros(extent, dtype=torch.int32, device=device)
@@ -87,7 +90,7 @@ class Inputs:
             np.fromiter(column, np.int32, len(column)) for column in (step.slots, step.counts, step.lengths)
         )
         layout = self._layout(size.tokens)
-        before = _SAMPLING_LINES * _align(sampled)
+        before = SAMPLING_LINES * _align(sampled)
         after = layout.uploaded.stop
         pinned = staging(before + after, self._device)
         host = pinned.numpy()
@@ -98,23 +101,19 @@ class Inputs:
             self._fill_pages(forward, step)
         if self._has_states:
             _fill_states(forward, step)
-        if sampled:
-            self._fill_sampling(host[:before], slots[: step.sampled], lengths[: step.sampled])
-        self._fill_forward(forward, self._anchor + layout.uploaded.start, step, slots, counts, lengths)
+        ends = counts.cumsum()
+        self._fill_rows(forward, slots, counts, lengths, ends)
+        self._fill_tokens(forward, host[:before], self._anchor + layout.uploaded.start, step, slots, ends)
         self.buffer[self._anchor - before : self._anchor + after].copy_(pinned, non_blocking=True)
 
     def forward(self, size: StepSize) -> ForwardInputs:
         section = self.buffer[self._anchor :]
         views = ForwardInputs(*(section[part] for part in self._layout(size.tokens)))
-        return views._replace(locations=views.locations.view(self._tables, -1)[:, : size.tokens].unbind())
+        return views._replace(locations=views.locations.view(self._tables, -1)[:, : size.tokens])
 
     def sampling(self, sampled: int) -> SamplingInputs:
-        section = self.buffer[self._anchor - _SAMPLING_LINES * _align(sampled) : self._anchor]
-        lines = section.view(_SAMPLING_LINES, -1)
-        temperature, top_k, top_p, min_p, positions, slots = lines[:6, :sampled].unbind()
-        temperature, top_p, min_p = (line.view(torch.float32) for line in (temperature, top_p, min_p))
-        seeds = lines[6:].view(-1).view(torch.int64)[:sampled]
-        return SamplingInputs(temperature, top_k, top_p, min_p, seeds, positions, slots)
+        section = self.buffer[self._anchor - SAMPLING_LINES * _align(sampled) : self._anchor]
+        return sampling_views(section, sampled)
 
     def _layout(self, tokens: int) -> ForwardInputs:
         return _layout(tokens, self._slots, self._tables, self._has_states)
@@ -144,20 +143,19 @@ class Inputs:
             self._settings[1, slot] = top_k
             self._seeds[slot] = seed
 
-    def _fill_sampling(self, section: NDArray, slots: NDArray, lengths: NDArray) -> None:
-        lines = section.reshape(_SAMPLING_LINES, -1)
+    def fill_sampling(self, section: NDArray, slots: NDArray, lengths: NDArray, places: NDArray) -> None:
+        """For each row of logits. Its token goes to its place in `last_tokens`."""
+        lines = section.reshape(SAMPLING_LINES, -1)
         rows = len(slots)
         lines[:4, :rows] = self._settings.take(slots, axis=1)
         lines[4, :rows] = lengths
-        lines[5, :rows] = slots
+        lines[5, :rows] = places
         lines[5, rows:] = -1
         lines[6:].reshape(-1).view(np.int64)[:rows] = self._seeds.take(slots)
 
-    def _fill_forward(
-        self, to: ForwardInputs, first: int, step: Step, slots: NDArray, counts: NDArray, lengths: NDArray
+    def _fill_rows(
+        self, to: ForwardInputs, slots: NDArray, counts: NDArray, lengths: NDArray, ends: NDArray
     ) -> None:
-        """`first` is where in the buffer the uploaded ids start."""
-        ends = counts.cumsum()
         rows = len(slots)
         tokens = int(ends[-1])
         to.live[0] = tokens
@@ -166,15 +164,32 @@ class Inputs:
         to.lengths[:rows] = lengths
         to.slots[:rows] = slots
         to.positions[:tokens] = positions = self._counting[:tokens] + (lengths - ends).repeat(counts)
-        to.picks[ends[: step.sampled] - 1] = self._counting[: step.sampled]
         entries = (slots * self._host_tables.shape[2]).repeat(counts) + positions // PAGE_SIZE
         pages = self._host_tables.reshape(self._tables, -1).take(entries, axis=1)
         to.locations.reshape(self._tables, -1)[:, :tokens] = pages * PAGE_SIZE + (positions & (PAGE_SIZE - 1))
+
+    def _fill_tokens(
+        self, to: ForwardInputs, section: NDArray, first: int, step: Step, slots: NDArray, ends: NDArray
+    ) -> None:
+        """Where tokens come from, and which are sampled after. The uploaded ids start at `first`."""
+        if sampled := step.sampled:
+            to.picks[ends[:sampled] - 1] = self._counting[:sampled]
+            self.fill_sampling(section, slots[:sampled], to.lengths[:sampled], slots[:sampled])
+        tokens = int(ends[-1])
         decoding = tokens - len(step.tokens)
         to.sources[:decoding] = slots[:decoding]
         if step.tokens:
             to.sources[decoding:tokens] = self._counting[first : first + len(step.tokens)]
             to.uploaded[: len(step.tokens)] = np.frombuffer(step.tokens, np.int32)
+
+
+def sampling_views(section: Tensor, rows: int) -> SamplingInputs:
+    """The first `rows` of what `fill_sampling` wrote."""
+    lines = section.view(SAMPLING_LINES, -1)
+    temperature, top_k, top_p, min_p, positions, slots = lines[:6, :rows].unbind()
+    temperature, top_p, min_p = (line.view(torch.float32) for line in (temperature, top_p, min_p))
+    seeds = lines[6:].view(-1).view(torch.int64)[:rows]
+    return SamplingInputs(temperature, top_k, top_p, min_p, seeds, positions, slots)
 
 
 def _fill_states(to: ForwardInputs, step: Step) -> None:

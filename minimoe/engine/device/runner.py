@@ -1,19 +1,21 @@
 """Runs steps on the device: from a CUDA graph where there is one, and else by the same code directly."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from minimoe import kernels
 from minimoe.engine.capacity import Capacity
-from minimoe.engine.device.inputs import Inputs
+from minimoe.engine.device.inputs import ForwardInputs, Inputs
 from minimoe.engine.device.layout import CacheLayout
 from minimoe.engine.device.sampler import Logprobs, Sampler, entries
 from minimoe.engine.device.sizes import StepSize, StepSizes
 from minimoe.engine.device.transfer import download
 from minimoe.engine.scheduling.step import Edits, Result, Step
-from minimoe.models.batch import Batch, StateRows
+from minimoe.models.batch import Batch, CacheSpec, StateRows, StateSpec
 from minimoe.models.decoder import Decoder
 
 
@@ -31,10 +33,11 @@ class Runner:
         self._processed_logprobs = processed_logprobs
         self.model = model
         self.device = model.device
-        self.layout = CacheLayout(model.cache_specs, cache_dtype, model.device)
+        self.layout = CacheLayout(self._cache_specs(), cache_dtype, model.device)
         self._allocate(sizes, max_length, pages=1, states=1)
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}  # by size, and by count of sampled rows
-        self._scores: list[list[Logprobs]] = []
+        self._scores: list[list[Logprobs]] = []  # of the step that was last sent
+        self._logit_rows = 0
 
     def resize(self, capacity: Capacity) -> None:
         """Allocate the real cache, and inputs for only as many rows and tokens as can run on it."""
@@ -43,8 +46,8 @@ class Runner:
         self._allocate(sizes, capacity.length, capacity.pages, capacity.states)
 
     def forward(self, step: Step) -> None:
-        size = self.sizes.of(sum(step.counts), len(step.counts))
-        self.inputs.send(step, size, self.sizes.pad(step.sampled, self.sizes.rows))
+        size, self._logit_rows = self.sizes.fit(step)
+        self.inputs.send(step, size, self._logit_rows)
         if size in self.graphs and not step.scores:
             self.graphs[size].replay()
             self._scores = []
@@ -53,12 +56,7 @@ class Runner:
             self._scores = [[part.download() for part in self.sampler.score(hidden, s)] for s in step.scores]
 
     def sample(self, step: Step, edits: Edits | None) -> Callable[[], Result]:
-        rows = self.sizes.pad(step.sampled, self.sizes.rows)
-        logprobs = []
-        if rows in self.graphs and edits is None:
-            self.graphs[rows].replay()
-        elif rows:
-            logprobs = [part.download() for part in self.sampler.sample(rows, edits)]
+        logprobs = [part.download() for part in self._sample(step, edits)]
         last_tokens = download(self.inputs.last_tokens)
         scores = self._scores
         done = None
@@ -69,9 +67,8 @@ class Runner:
         def wait() -> Result:
             if done is not None:
                 done.synchronize()
-            tokens = last_tokens.numpy()[step.slots[: step.sampled]].tolist()
             by_row = dict(zip(edits.logprob_rows.tolist(), entries(logprobs), strict=True)) if edits else {}
-            return Result(tokens, by_row, [entries(parts) for parts in scores])
+            return self._result(step, last_tokens.numpy(), by_row, [entries(parts) for parts in scores])
 
         return wait
 
@@ -89,14 +86,19 @@ class Runner:
             slots=inputs.slots,
             prefill=size.prefill,
             page_tables=self.inputs.page_tables.unbind(),
-            locations=inputs.locations,
+            locations=inputs.locations.unbind(),
             layer_tables=self.layout.layer_tables,
             states=states if self.layout.state_bytes else None,
             wanted=None if scored else inputs.picks,
+            row_tokens=size.row_tokens,
         )
-        hidden = self.model.forward(batch, self.caches)
+        hidden = self._forward(batch, inputs)
         kernels.scatter_rows(self.sampler.hidden, inputs.picks, hidden)
         return hidden
+
+    def endings(self) -> dict[Hashable, Callable[[], object]]:
+        """What else a step may run after its sampling, by the key of its graph. The largest comes first."""
+        return {}
 
     def close(self) -> None:
         """Give the device's memory back. The runner is unusable afterwards."""
@@ -107,8 +109,27 @@ class Runner:
             torch.cuda.empty_cache()
 
     def _allocate(self, sizes: StepSizes, max_length: int, pages: int, states: int) -> None:
-        layout = self.layout
+        self._make_inputs(sizes, max_length)
+        self.sampler = Sampler(self.model, self.inputs, self.sizes, self._processed_logprobs)
+        self.caches = self.layout.allocate(pages, states)
+
+    # The rest are the parts that speculation replaces.
+
+    def _cache_specs(self) -> list[CacheSpec | StateSpec]:
+        return self.model.cache_specs
+
+    def _make_inputs(self, sizes: StepSizes, max_length: int) -> None:
         self.sizes = sizes
-        self.inputs = Inputs(sizes, layout, max_length, self.device)
-        self.sampler = Sampler(self.model, self.inputs, sizes, self._processed_logprobs)
-        self.caches = layout.allocate(pages, states)
+        self.inputs = Inputs(sizes, self.layout, max_length, self.device)
+
+    def _forward(self, batch: Batch, inputs: ForwardInputs) -> Tensor:
+        return self.model.forward(batch, self.caches)
+
+    def _sample(self, step: Step, edits: Edits | None) -> list[Logprobs]:
+        if self._logit_rows in self.graphs and edits is None:
+            self.graphs[self._logit_rows].replay()
+            return []
+        return self.sampler.sample(self._logit_rows, edits) if self._logit_rows else []
+
+    def _result(self, step: Step, last_tokens: NDArray, *logprobs: Any) -> Result:
+        return Result(last_tokens[step.slots[: step.sampled]].tolist(), *logprobs)

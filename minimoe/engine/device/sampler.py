@@ -44,7 +44,9 @@ class Sampler:
         self._inputs = inputs
         self._device = model.device
         self._sizes = sizes
-        self.hidden = torch.zeros(sizes.slots, model.hidden_size, dtype=model.dtype, device=model.device)
+        self.hidden = torch.zeros(
+            sizes.logit_rows[-1], model.hidden_size, dtype=model.dtype, device=model.device
+        )
 
     def sample(self, rows: int, edits: Edits | None = None) -> list[Logprobs]:
         """Sample from the first `rows` of `hidden` into the slots' last tokens. Return wanted logprobs."""

@@ -3,12 +3,15 @@
 from bisect import bisect_left
 from typing import NamedTuple
 
+from minimoe.engine.scheduling.step import Step
+
 _LARGEST_MIXED_GRAPH = 2048  # tokens; a larger step outlasts the launching of its kernels
 
 
 class StepSize(NamedTuple):
     tokens: int
-    prefill: bool  # whether a row may have several tokens
+    prefill: bool  # whether a row may have any number of tokens
+    row_tokens: int = 1  # or else the most that it has
 
 
 class StepSizes:
@@ -19,11 +22,16 @@ class StepSizes:
         self.budget = budget
         self.padded = padded
         self.rows = ladder(slots)
+        self.logit_rows = self.rows
         self._mixed = ladder(min(budget, _LARGEST_MIXED_GRAPH), first=16)
 
     def of(self, tokens: int, rows: int) -> StepSize:
         prefill = tokens > rows
         return StepSize(self.pad(tokens, self._mixed if prefill else self.rows), prefill)
+
+    def fit(self, step: Step) -> tuple[StepSize, int]:
+        """The step's padded size, and its padded rows of logits."""
+        return self.of(sum(step.counts), len(step.counts)), self.pad(step.sampled, self.logit_rows)
 
     def pad(self, count: int, sizes: list[int]) -> int:
         """The first of `sizes` that holds `count`, or else `count` itself."""

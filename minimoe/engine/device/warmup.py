@@ -32,8 +32,10 @@ def rehearse(runner: Runner) -> None:
     """Call every kernel that any step can, for `jit.collecting` to note."""
     for size in (*runner.sizes.eager(), *runner.sizes.graphed()):
         hidden = _run_model(runner, size)
-    for rows in runner.sizes.rows:
+    for rows in runner.sizes.logit_rows:
         runner.sampler.sample(rows, _edits(runner, rows, top=0))
+    for ending in runner.endings().values():
+        ending()
     for count in SLICE_SIZES:
         runner.sampler.score(hidden.new_empty(count, hidden.shape[1]), Score(0, [0] * count, 1))
 
@@ -41,39 +43,43 @@ def rehearse(runner: Runner) -> None:
 def run_largest_graph_step(runner: Runner) -> None:
     """Run, without a graph, what takes the most memory of all that is captured."""
     _run_model(runner, runner.sizes.graphed()[0])
-    runner.sampler.sample(runner.sizes.slots)
+    runner.sampler.sample(runner.sizes.logit_rows[-1])
+    for ending in list(runner.endings().values())[:1]:
+        ending()
 
 
 def run_largest_step(runner: Runner, max_logprobs: int) -> None:
     """Run what takes the most memory of all: the whole budget, every slot, every kind of logprobs."""
-    slots = runner.sizes.slots
+    rows = runner.sizes.logit_rows[-1]
     budget = runner.sizes.budget
     hidden = _run_model(runner, StepSize(budget, True))
     runner.sampler.score(hidden, Score(0, [0] * min(budget, SLICE), max_logprobs))
     del hidden
-    runner.sampler.sample(slots, _edits(runner, slots, max_logprobs))
+    runner.sampler.sample(rows, _edits(runner, rows, max_logprobs))
 
 
 def capture_graphs(runner: Runner) -> None:
     """Capture every graph, on the cache that the runner will keep, and replay it once to load it."""
     sizes = runner.sizes.graphed()
-    row_counts = runner.sizes.rows[::-1]
+    row_counts = runner.sizes.logit_rows[::-1]
     functions: dict[Hashable, Callable[[], object]] = {
         n: partial(runner.sampler.sample, n) for n in row_counts
     }
     functions |= {size: partial(runner.run_model, size) for size in sizes}
-    runner.graphs = capture(functions)
+    runner.graphs = capture(functions | runner.endings())
     for size in sizes:
         runner.inputs.send(_STEP, size, 1)
         runner.graphs[size].replay()
     for rows in row_counts:
         runner.inputs.send(_STEP, sizes[-1], rows)
         runner.graphs[rows].replay()
+    for key in runner.endings():
+        runner.graphs[key].replay()
     torch.cuda.synchronize()
 
 
 def _run_model(runner: Runner, size: StepSize) -> Tensor:
-    runner.inputs.send(_STEP, size, runner.sizes.slots)
+    runner.inputs.send(_STEP, size, runner.sizes.logit_rows[-1])
     return runner.run_model(size)
 
 

@@ -1,7 +1,9 @@
 """Penalties, logit bias and `min_tokens`, as sparse entries for `adjust_logits`."""
 
 from array import array
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
+from copy import copy
 
 from minimoe.engine.scheduling.rules import Rules
 from minimoe.engine.scheduling.step import Bias
@@ -22,8 +24,8 @@ class Penalties:
         self.offsets = array("f", [0.0]) * len(seen)
         self.long_bias: Bias | None = rules.long_biases[0] if rules.long_biases else None
         self._bias = rules.early_bias
-        self._entries = {token: entry for entry, token in enumerate(seen)}
-        self._counts: dict[int, int] = {}  # of generated tokens
+        self._entries: MutableMapping[int, int] = {token: entry for entry, token in enumerate(seen)}
+        self._counts: MutableMapping[int, int] = {}  # of generated tokens
         self._generated = 0
         for token in self._bias:
             self._update(token)
@@ -39,6 +41,17 @@ class Penalties:
             self.long_bias = rules.long_biases[1] if rules.long_biases else None
             for token in rules.early_bias:
                 self._update(token)
+
+    def branch(self, token: int) -> "Penalties":
+        """What these would be after `token`."""
+        other = copy(self)
+        other.tokens = self.tokens[:]
+        other.divisors = self.divisors[:]
+        other.offsets = self.offsets[:]
+        other._entries = ChainMap({}, self._entries)
+        other._counts = ChainMap({}, self._counts)
+        other.add(token)
+        return other
 
     def _update(self, token: int) -> int:
         entry = self._entries.setdefault(token, len(self.tokens))

@@ -30,6 +30,14 @@ class Score(NamedTuple):
     top: int
 
 
+class Drafting(NamedTuple):
+    """What speculation adds to a step. A decoding row's tokens after its first are then drafts."""
+
+    tokens: Sequence[int] = ()  # those drafts, unless the device has made them
+    depth: int = 0  # how many the device makes for each sampled row's next step
+    following: int = -1  # the token after a row that is not sampled
+
+
 @dataclass(slots=True)
 class Step:
     """One forward pass. Each row is a run of one request's tokens.
@@ -50,6 +58,7 @@ class Step:
     state_sources: list[int] = field(default_factory=list)  # by row, if the model has recurrent states
     state_targets: list[int] = field(default_factory=list)
     snapshots: list[tuple[int, int]] = field(default_factory=list)  # a token of the step, and a state
+    drafting: Drafting = Drafting()  # noqa: RUF009
 
     def add_pages(self, table: int, slot: int, first: int, pages: list[int]) -> None:
         if pages:
@@ -89,3 +98,5 @@ class Result(NamedTuple):
     tokens: list[int]  # one for each sampled row; -1 if its logits had a NaN
     logprobs: dict[int, TokenLogprobs]  # by row
     scores: list[list[TokenLogprobs]]  # one list for each `Score`
+    accepted: Sequence[int] = ()  # with speculation, by sampled row: how many drafts come before its token
+    drafts: Sequence[list[int]] = ()  # and those that the device made for its next step

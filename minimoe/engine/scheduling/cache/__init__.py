@@ -92,7 +92,7 @@ class Cache:
         """Add the pages that `length` tokens need. If the pool runs out, the lease keeps what it got."""
         for number, (page_size, _) in enumerate(self.paging.tables):
             pages = lease.pages[number]
-            if count := -(-length // page_size) - len(pages):
+            if (count := -(-length // page_size) - len(pages)) > 0:
                 if not (new := self.pages.take(count)):
                     return False
                 step.add_pages(number, slot, len(pages), new)
@@ -112,7 +112,7 @@ class Cache:
                 self._drop_behind(lease, number, computed)
         lease.published = computed
         if self.states:
-            self.states.advance(lease)
+            self.states.advance(lease, computed)
 
     def close(self, lease: Lease) -> None:
         for pages, first in zip(reversed(lease.pages), reversed(lease.first), strict=True):

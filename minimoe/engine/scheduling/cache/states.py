@@ -16,6 +16,7 @@ class States:
         self.pool = Pool(total)
         self._hit_size = hit_size
         self._saves = saves
+        self.saves_answers = True  # or else a scheduler that knows better when
 
     def last_saved(self, lease: Lease, length: int) -> int:
         """The longest prefix, up to `length` tokens, that has a snapshot."""
@@ -47,14 +48,17 @@ class States:
             end += step.counts[row]
             for landmark in leases[row].landmarks:
                 if length - step.counts[row] < landmark <= length and self.pool.free:
-                    self._save(step, end - 1 - (length - landmark), leases[row], landmark)
-        if self.pool.free > decoding:  # with less room, the answers' snapshots would evict all others
+                    self.save(step, end - 1 - (length - landmark), leases[row], landmark)
+        # With less room, the answers' snapshots would evict all others.
+        if self.saves_answers and self.pool.free > decoding:
             for row in range(decoding):
                 if step.lengths[row] % self._hit_size == 0:
-                    self._save(step, row, leases[row], step.lengths[row])
+                    self.save(step, row, leases[row], step.lengths[row])
 
-    def advance(self, lease: Lease) -> None:
-        """Publish the snapshots of the step that was enqueued. One within an answer replaces the last."""
+    def advance(self, lease: Lease, computed: int) -> None:
+        """Publish the snapshots up to `computed` tokens. One within an answer replaces the last."""
+        later = [entry for entry in lease.saving if entry[0] > computed]
+        lease.saving = [entry for entry in lease.saving if entry[0] <= computed]
         for length, state in lease.saving:
             digest = lease.digest(length)
             if length not in lease.landmarks:
@@ -62,12 +66,13 @@ class States:
                 lease.latest = digest
             self.pool.publish(0, [digest], [state])
         self._drop_snapshots(lease)
+        lease.saving = later
 
     def close(self, lease: Lease) -> None:
         self._drop_snapshots(lease)
         self.pool.drop([lease.state])
 
-    def _save(self, step: Step, token: int, lease: Lease, length: int) -> None:
+    def save(self, step: Step, token: int, lease: Lease, length: int) -> None:
         [state] = self.pool.take(1)
         lease.saving.append((length, state))
         step.snapshots.append((token, state))
