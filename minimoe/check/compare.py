@@ -94,7 +94,7 @@ class Comparison:
         name = operator.__name__
         given = inspect.signature(operator).bind(*args, **kwargs).arguments
         given.pop("prefetch", None)
-        if not (self.started or name == "pack_weights"):
+        if not (self.started or name in ("pack_weights", "coarsen")):
             return operator(*args, **kwargs)
         before = {key: value.clone() for key, value in given.items() if isinstance(value, Tensor)}
         copies = {key: self._twins.get(id(value), (None, value))[1] for key, value in given.items()}
@@ -132,7 +132,7 @@ class Comparison:
 
 def _score_results(score: Score, name: str, given: dict[str, Any], got: Any, want: Any) -> None:
     got, want = ([] if x is None else list(x) if isinstance(x, tuple) else [x] for x in (got, want))
-    if name == "sample":
+    if name in ("sample", "sample_head"):
         score.chosen(got.pop(), want.pop())
     elif want and isinstance(want[-1], RowOrder):
         score.routing(*got[-2:], *want[-2:])

@@ -30,11 +30,13 @@ from minimoe.kernels.sampling.sampling import (
     process_logits,
     sample,
 )
+from minimoe.kernels.sampling.screen import coarsen, sample_head
 from minimoe.kernels.types import (
     DELTA_CHUNK,
     GEGLU,
     PAGE_SIZE,
     AttentionPlan,
+    CoarseWeights,
     DeltaNet,
     DeltaPlan,
     Gating,
@@ -49,6 +51,7 @@ __all__ = [
     "GEGLU",
     "PAGE_SIZE",
     "AttentionPlan",
+    "CoarseWeights",
     "DeltaNet",
     "DeltaPlan",
     "Gating",
@@ -62,6 +65,7 @@ __all__ = [
     "adjust_logits",
     "attention",
     "cap_logits",
+    "coarsen",
     "copy",
     "fetch_experts",
     "fold",
@@ -85,6 +89,7 @@ __all__ = [
     "rope_and_store_latent",
     "route",
     "sample",
+    "sample_head",
     "scatter_rows",
     "unfold",
     "unpermute",

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -124,6 +124,22 @@ class PackedWeights:
     def nbytes(self) -> int:
         parts = (self.data, self.scales, self.bias, self.zeros, self.row_scales)
         return sum(part.nbytes for part in parts if part is not None)
+
+
+@dataclass(frozen=True)
+class CoarseWeights:
+    """An output matrix, and what `coarsen` made of it: 3/8 of its size again."""
+
+    MOST_TOKENS: ClassVar[int] = 4
+
+    weight: Tensor
+    codes: Tensor | None = None  # on the GPU
+    facts: Tensor | None = None  # each row's scale, and its error
+    pause: Tensor | None = None  # counts the calls that do without the codes, after one that gained nothing
+
+    @staticmethod
+    def takes(columns: int) -> bool:
+        return columns % 64 == 0 < columns <= 4096
 
 
 @dataclass(frozen=True)

@@ -171,6 +171,11 @@ def logit_calls(t):
     cuts = {"top_k": i32(t), "top_p": f32(t), "min_p": f32(t)}
     yield call("sample", logits=logits, temperature=f32(t), **cuts, seeds=seeds, positions=i32(t))
     yield call("process_logits", logits=logits, temperature=f32(t), **cuts)
+    few = min(t, 4)
+    draws = {"temperature": f32(few), "top_k": i32(few), "top_p": f32(few), "min_p": f32(few)}
+    draws |= {"seeds": seeds[:few], "positions": i32(few)}
+    yield call("coarsen", weight=meta(201_088, 2880))
+    yield call("sample_head", x=meta(few, 2880), head=kernels.coarsen(meta(201_088, 2880)), **draws)
     yield call("cap_logits", logits=logits, cap=30.0)
     yield call("logprobs", logits=logits, tokens=i32(t), n=5)
     yield call("adjust_logits", logits=logits, rows=i32(7), tokens=i32(7), penalty=f32(7), offset=f32(7))

@@ -33,7 +33,7 @@ def rehearse(arch, monkeypatch):
     def run_twice(operator, *args, **kwargs):
         dry = operator(*map(on_meta, args), **{name: on_meta(value) for name, value in kwargs.items()})
         result = operator(*args, **kwargs)
-        if isinstance(result, PackedWeights | AttentionPlan | DeltaPlan):
+        if isinstance(result, PackedWeights | kernels.CoarseWeights | AttentionPlan | DeltaPlan):
             stand_ins[id(result)] = result, dry
         else:
             assert outline(dry) == outline(result)

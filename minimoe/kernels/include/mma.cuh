@@ -35,6 +35,13 @@ __device__ inline void mma(float* d, const uint4& a, uint32_t b0, uint32_t b1) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// The same on signed bytes, 32 deep: a word holds four neighbours.
+__device__ inline void mma_bytes(int* d, const uint4& a, uint32_t b0, uint32_t b1) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
 // Four 8 x 8 matrices from shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool Transposed = false>
 __device__ uint4 load_matrices(uint32_t at) {

@@ -23,8 +23,10 @@ from minimoe.kernels.reference.routing import (
 from minimoe.kernels.reference.sampling import (
     adjust_logits,
     cap_logits,
+    coarsen,
     logprobs,
     mask_logits,
     process_logits,
     sample,
+    sample_head,
 )

@@ -5,6 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from minimoe.kernels.reference.linear import linear
+from minimoe.kernels.types import CoarseWeights
+
 _WORD = (1 << 32) - 1
 _LONG = (1 << 64) - 1
 
@@ -66,6 +69,29 @@ def sample(
             noise = _gumbel(int(seeds[row]), int(positions[row]), kept)
             tokens[row] = kept[(logits[row, kept].double() / heat + noise).argmax()]
     return tokens.masked_fill(flagged, -1).int()
+
+
+def coarsen(weight: Tensor) -> CoarseWeights:
+    """Plain torch takes no shortcut, and needs no copy."""
+    return CoarseWeights(weight)
+
+
+def sample_head(
+    x: Tensor,
+    head: CoarseWeights,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    min_p: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    *,
+    cap: float | None = None,
+) -> Tensor:
+    logits = linear(x, head.weight, out_dtype=torch.float32)
+    if cap:
+        cap_logits(logits, cap)
+    return sample(logits, temperature, top_k, top_p, min_p, seeds, positions, flag_nan=True)
 
 
 def process_logits(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> None:

@@ -12,6 +12,14 @@ from minimoe.kernels.runtime.dispatch import divert_cpu, operator
 
 _SEGMENT, _ROW_THREADS = 256, 1024  # kSegment, kRowThreads
 _MAX_TOP = 128
+_DRAWS = {
+    "temperature": torch.float32,
+    "top_k": torch.int32,
+    "top_p": torch.float32,
+    "min_p": torch.float32,
+    "seeds": torch.int64,
+    "positions": torch.int32,
+}
 
 
 @operator
@@ -34,19 +42,8 @@ def sample(
     its int32 position, and not on the other rows. NaN counts as -inf, or with `flag_nan` makes the token -1.
     """
     _check_logits(logits)
-    draws = {
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "seeds": seeds,
-        "positions": positions,
-    }
-    integers = {"top_k": torch.int32, "seeds": torch.int64, "positions": torch.int32}
-    for name, tensor in draws.items():
-        check(name, tensor, integers.get(name, torch.float32), (len(logits),), logits.device)
+    pointers = check_draws(logits, temperature, top_k, top_p, min_p, seeds, positions)
     divert_cpu(logits)
-    pointers = struct.pack("6Q", *map(jit.pointer, draws.values()))
     tokens = top_k.new_empty(len(logits))
     arguments = (jit.rows(logits), logits.shape[1], pointers, _summarize(logits, pointers, flag_nan), tokens)
     kernel = jit.Kernel("sampling/sampling.cu", "choose_tokens<>")
@@ -58,12 +55,10 @@ def sample(
 def process_logits(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> None:
     """In place: make `logits` those of the distribution that `sample` draws from. Greedy rows stay."""
     _check_logits(logits)
-    draws = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    for name, tensor in draws.items():
-        check(name, tensor, torch.int32 if name == "top_k" else torch.float32, (len(logits),), logits.device)
+    filters = check_draws(logits, temperature, top_k, top_p, min_p)
     divert_cpu(logits)
     seeds = top_k.new_zeros(len(logits), dtype=torch.int64)  # as positions too: the noise is not used
-    pointers = struct.pack("6Q", *map(jit.pointer, (*draws.values(), seeds, seeds)))
+    pointers = filters + struct.pack("2Q", seeds.data_ptr(), seeds.data_ptr())
     arguments = (jit.rows(logits), jit.rows(logits), logits.shape[1], pointers, _summarize(logits, pointers))
     kernel = jit.Kernel("sampling/process.cu", "process_logits<>")
     jit.launch(kernel, logits.device, len(logits), _ROW_THREADS, *arguments)
@@ -122,6 +117,13 @@ def mask_logits(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
     arguments = (jit.rows(logits), rows, jit.rows(allowed), vocab)
     kernel = jit.Kernel("sampling/logits.cu", "mask_logits<512>")
     jit.launch(kernel, logits.device, (len(rows), -(-vocab // 512)), 512, *arguments)
+
+
+def check_draws(rows: Tensor, *settings: Tensor) -> bytes:
+    """`sample`'s settings, in its order, as a `Draws`."""
+    for (name, dtype), tensor in zip(_DRAWS.items(), settings, strict=False):
+        check(name, tensor, dtype, (len(rows),), rows.device)
+    return struct.pack(f"{len(settings)}Q", *map(jit.pointer, settings))
 
 
 def _check_logits(logits: Tensor) -> None:
