@@ -26,6 +26,7 @@ ENGINE_LAYERS = [
     ["scheduling"],
     ["capacity"],
     ["device"],
+    ["training"],
     ["startup"],
     ["ranks"],
 ]

@@ -29,7 +29,8 @@ def made_up_model(folder: Path, device: torch.device, options: EngineOptions) ->
     blueprint.layers = layers = list(firsts.values())
     blueprint.invariant = options.batch_invariant
     blueprint.open = _RandomCheckpoint
-    decoder = blueprint.build(device, Split(None), fp8_activations=options.fp8_activations)
+    blueprint.fp8_activations = options.fp8_activations
+    decoder = blueprint.build(device, Split(None))
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # the engine has a stream of its own
     # A last layer's experts see only the sampled tokens, so it runs once before that too.

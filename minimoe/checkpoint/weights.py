@@ -30,14 +30,11 @@ class Weights:
 
     def cache_scale(self, attention: str, kind: str) -> float:
         """The FP8 cache's scale for "k" or "v", or 1 if none is stored. Of one for each head, the largest."""
-        keys = f"{kind}_scale", f"{kind}_proj.{kind}_scale", "kv_scale"
-        name = self.checkpoint.pick(*(f"{attention}.{key}" for key in keys))
+        name = self.checkpoint.pick(*cache_scale_names(attention, kind))
         shape = self.checkpoint.shape(name)
         if shape is None or self.checkpoint.device.type == "meta":
             return 1.0
-        scales = self.checkpoint.read(name, shape, torch.float32)
-        largest = float(scales.max()) if scales.numel() else 0.0
-        return largest if 0 < largest < math.inf else 1.0  # tools leave zeros where they did not calibrate
+        return largest_scale(self.checkpoint.read(name, shape, torch.float32))
 
     def vector(self, name: str, size: Dim, dtype: torch.dtype | None = None) -> Tensor:
         return self.checkpoint.read(name, (size,), dtype or self.dtype)
@@ -134,6 +131,15 @@ class Weights:
                 out[start : start + part.height] = matrix.format.dequantize(matrix)
             start += part.height
         return out
+
+
+def cache_scale_names(attention: str, kind: str) -> list[str]:
+    return [f"{attention}.{key}" for key in (f"{kind}_scale", f"{kind}_proj.{kind}_scale", "kv_scale")]
+
+
+def largest_scale(scales: Tensor) -> float:
+    largest = float(scales.float().max()) if scales.numel() else 0.0
+    return largest if 0 < largest < math.inf else 1.0  # tools leave zeros where they did not calibrate
 
 
 def _check_columns(part: Part, format: Format) -> None:

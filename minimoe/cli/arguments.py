@@ -150,6 +150,9 @@ def _add_engine_options(parser: argparse.ArgumentParser) -> None:
     about = "keep the experts in host memory if the weights do not fit the GPU; on by default"
     add("--enable-host-experts", action=argparse.BooleanOptionalAction, default=True, help=about)
     add("--enforce-eager", action=argparse.BooleanOptionalAction, help="run without CUDA graphs")
+    add(
+        "--logprobs-mode", metavar="MODE", help="processed_logprobs: after penalties, temperature and filters"
+    )
 
 
 def _add_server_options(parser: argparse.ArgumentParser) -> None:
@@ -165,6 +168,8 @@ def _add_server_options(parser: argparse.ArgumentParser) -> None:
     about = "allow these origins through CORS"
     add("--allowed-origins", nargs="+", action=Strings, default=(), metavar="ORIGIN", help=about)
     add("--seed", type=int, metavar="N", help="seed the draws of requests that have no seed")
+    about = "add the experts that each token took to completions and chats"
+    add("--enable-return-routed-experts", action=argparse.BooleanOptionalAction, help=about)
     flags = ("--disable-log-requests", "--disable-uvicorn-access-log")
     add(*flags, action="store_true", help="log no line for each request")
     add("--disable-log-stats", action="store_true", help="log no throughput")

@@ -20,6 +20,8 @@ HONOURED = (
     Row("kv_cache_dtype", "`auto` or `bfloat16`, and `fp8` or `fp8_e4m3`"),
     Row("seed", "Makes a run repeatable. Without it, runs differ"),
     Row("enforce_eager", "No CUDA graphs"),
+    Row("logprobs_mode", "`raw_logprobs` or `processed_logprobs`"),
+    Row("enable_return_routed_experts", "As in vLLM, for the layers that have experts"),
     Row("revision download_dir", "Which commit, branch or tag of a Hub model, and where it is cached"),
     Row("tokenizer tokenizer_revision", "Another folder or Hub name to take the tokenizer from"),
     Row("chat_template", "A Jinja file, or the template itself"),
@@ -50,6 +52,7 @@ NOT_NEEDED = (
         "`tensor_parallel_size` splits the experts too",
     ),
     Row("swap_space preemption_mode", "A preempted request is computed again"),
+    Row("enable_sleep_mode", "An `LLM` can always sleep. A server has no route for it"),
     Row("guided_decoding_backend", "There is one back end"),
     Row(
         "language_model_only limit_mm_per_prompt mm_encoder_tp_mode mm_processor_cache_gb "
@@ -79,7 +82,6 @@ REFUSED = (
     Row("kv_cache_memory_bytes num_gpu_blocks_override", "Size the cache with `kv_cache_tokens`"),
     Row("cpu_offload_gb kv_offloading_size", "Weights and cache stay on the device", (0,)),
     Row("kv_transfer_config", "The cache is not shared between servers"),
-    Row("enable_sleep_mode", "There is no sleep mode: `close()` frees the memory"),
     Row("enable_lora lora_modules lora_request", "There is no LoRA: merge the adapter into the weights"),
     Row("runner task convert", "Models only generate", ("auto", "generate", "none")),
     Row("model_impl", "Only minimoe's own models run", ("auto", "vllm")),
@@ -88,7 +90,6 @@ REFUSED = (
     Row("hf_token", "Set `HF_TOKEN`, or run `hf auth login`", (True,)),
     Row("max_logprobs", "The limit is 128", range(129)),
     Row("structured_outputs_config", "Masks follow the schema alone", ("backend", "reasoning_parser")),
-    Row("logprobs_mode", "Logprobs are the model's own", ("raw_logprobs",)),
     Row("logits_processors", "Use `logit_bias`, `bad_words` or `structured_outputs`"),
     Row("tokenization_kwargs", "Set `truncate_prompt_tokens` in `SamplingParams`"),
     Row("scheduling_policy priority", "Requests have no priorities", ("fcfs",)),

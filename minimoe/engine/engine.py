@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -18,6 +18,9 @@ from minimoe.engine.ranks.leader import Leader
 from minimoe.engine.scheduling.loop import Loop
 from minimoe.engine.scheduling.request import RequestFactory
 from minimoe.engine.startup import Ranks, start
+from minimoe.engine.training.control import Training
+from minimoe.engine.training.routes import RecordingLoop
+from minimoe.engine.training.share import Share
 from minimoe.models.decoder import Decoder
 from minimoe.models.loader import check_config
 
@@ -43,15 +46,19 @@ class Engine:
         on_gpu = self.device.type == "cuda"
         # On a stream of its own, steps stay in order whichever streams the callers are in.
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
+        self._on_device = partial(_within, self._stream)
         with self._on_device():
             if leader:
                 started = leader.start(self.folder, self.device, options)
             else:
                 started = start(self.folder, self.device, options, Ranks(), decoder)
             self._expert_counts = expert_counts(started.runner.model)
-        runner, self._scheduler, self.limits = started
+        runner, self._scheduler, self.limits, capacity = started
         self._requests = RequestFactory(self.limits, options.seed)
-        self._loop = Loop(self._scheduler, leader or runner, overlap=on_gpu)
+        loop = partial(RecordingLoop, model=runner.model) if options.enable_return_routed_experts else Loop
+        self._loop = loop(self._scheduler, leader or runner, overlap=on_gpu)
+        announcing = leader.announcing if leader else nullcontext
+        self._training = Training(Share(runner, capacity), self._scheduler, self._on_device, announcing)
         self._free = weakref.finalize(self, (leader or runner).close)
         self._free.atexit = leader is not None  # its threads must end before the interpreter does
 
@@ -72,7 +79,7 @@ class Engine:
         `prompt_ids` object share what is made of it: `params` and an array of ids must not change, nor a list
         of ids before a `step`.
         """
-        self._check_open()
+        self.training.check_ready()
         self._scheduler.add(self._requests.make(request_id, prompt_ids, params, choice, constraint, client))
 
     def abort(self, request_id: int) -> None:
@@ -103,20 +110,28 @@ class Engine:
         """Let no later request find what has been computed so far. Running ones go on."""
         self._scheduler.cache.forget()
 
+    @property
+    def training(self) -> Training:
+        """New weights, sleeping and waking."""
+        self._check_open()
+        return self._training
+
     def close(self) -> None:
         """Free the weights and the cache now, rather than when the engine is collected."""
         self._free()
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        if self._stream is None:
-            yield
-        else:
-            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-                yield
+        vars(self).pop("_training", None)  # it holds the weights while they sleep
 
     def _check_open(self) -> None:
         if not self._free.alive:
             raise RuntimeError("the engine is closed")
         if self._leader:
             self._leader.check()
+
+
+@contextmanager
+def _within(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    if stream is None:
+        yield
+    else:
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            yield

@@ -29,6 +29,7 @@ class EngineOptions:
     seed: int | None = None  # of the requests that have none, so that a program's runs repeat
     hf_overrides: Mapping[str, Any] | None = None  # laid over config.json
     logprobs_mode: str = "raw_logprobs"  # "processed_logprobs": of the distribution that is sampled from
+    enable_return_routed_experts: bool = False  # outputs say which experts each token took
 
     def __post_init__(self) -> None:
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(self.device)):

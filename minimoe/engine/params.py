@@ -63,10 +63,12 @@ class SamplingParams:
     bad_words_token_ids: Sequence[Sequence[int]] = ()  # runs of tokens that the answer may not complete
     truncate_prompt_tokens: int | None = None  # keep this many of the prompt's last tokens; -1: what fits
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    routed_experts_prompt_start: int = 0  # leave this many of the prompt's tokens out of `routed_experts`
 
     def __post_init__(self) -> None:
         check_integer("n", self.n, 1)
         check_integer("min_tokens", self.min_tokens, 0)
+        check_integer("routed_experts_prompt_start", self.routed_experts_prompt_start, 0)
         check_integer("top_k", self.top_k, -1)
         for name in ("max_tokens", "logprobs", "prompt_logprobs"):
             if (value := getattr(self, name)) is not None:

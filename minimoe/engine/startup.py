@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from minimoe.checkpoint.files import read_json
-from minimoe.engine.capacity import GIB, divide
+from minimoe.engine.capacity import GIB, Capacity, divide
 from minimoe.engine.device import warmup
 from minimoe.engine.device.memory import GpuBudget, reclaim
 from minimoe.engine.device.placement import IfTheyFit, InHostMemory, NoRoom, Placement
@@ -21,6 +21,7 @@ from minimoe.engine.options import EngineOptions
 from minimoe.engine.scheduling.cache import Cache
 from minimoe.engine.scheduling.cache.paging import Paging
 from minimoe.engine.scheduling.scheduler import Scheduler
+from minimoe.engine.training.routes import recording
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import DELTA_CHUNK
 from minimoe.models.communicator import Communicator
@@ -63,6 +64,7 @@ class Started(NamedTuple):
     runner: Runner
     scheduler: Scheduler
     limits: Limits
+    capacity: Capacity
 
 
 def load(
@@ -94,6 +96,8 @@ def load(
     ends = tuple(token for token in _end_tokens(folder, options) if 0 <= token < model.vocab_size)
     limits = Limits(model.vocab_size, length, min(Limits.max_logprobs, model.vocab_size), ends)
     cache_dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else model.dtype
+    if options.enable_return_routed_experts:
+        model = recording(model, budget)
     sizes = StepSizes(slots, budget, padded=device.type != "cpu")
     return Runner(model, sizes, length, cache_dtype, options.logprobs_mode == "processed_logprobs"), limits
 
@@ -203,7 +207,7 @@ def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int
     cache = Cache(paging, capacity.pages, capacity.states, options.enable_prefix_caching)
     small_budget = _defaults(runner.device).small_budget
     scheduler = Scheduler(cache, capacity.slots, small_budget, limits.vocab_size)
-    return Started(runner, scheduler, replace(limits, max_model_len=capacity.length))
+    return Started(runner, scheduler, replace(limits, max_model_len=capacity.length), capacity)
 
 
 def _end_tokens(folder: Path, options: EngineOptions) -> list[int]:

@@ -7,6 +7,9 @@ from itertools import compress, groupby
 from operator import itemgetter
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from minimoe.engine.outputs import FinishReason, Output, Scores, TokenLogprobs
 from minimoe.engine.params import SamplingParams
 from minimoe.text.replies import Piece, ReplyReader
@@ -41,6 +44,7 @@ class Choice:
     scores_answer_only: bool = False  # leaves out the logprobs of the reasoning, calls, tags and the end
     _in_answer: list[bool] = field(default_factory=list)  # for each token of the output that is being read
     _cleared_tokens: int = 0
+    _routes: list[NDArray] | None = None  # the outputs' `routed_experts`
     reasoning_tokens: int = 0
     calls: list[str] = field(default_factory=list)  # the names of all so far
     started: bool = False
@@ -60,6 +64,13 @@ class Choice:
         if self.params.logprobs is not None:
             self.logprobs = Scores()
 
+    def routed_experts(self) -> NDArray | None:
+        """Of its prompt and reply, but for the last token, once it has ended well."""
+        if self._routes is None or self.finish_reason in (None, "error"):
+            return None
+        start = min(self.params.routed_experts_prompt_start, len(self.prompt.ids))
+        return np.concatenate(self._routes)[start : len(self.prompt.ids) + self.generated - 1]
+
     def call(self, name: str, arguments: str) -> dict[str, Any]:
         """A call in OpenAI's form, but for its id."""
         if name in self.custom_tools:
@@ -70,6 +81,8 @@ class Choice:
         """If this ends the choice and the output does not, the caller aborts the sequence."""
         if not self.started:
             self._start(output)
+        if self._routes is not None and output.routed_experts is not None:
+            self._routes.append(output.routed_experts)
         ids = output.token_ids
         if output.finish_reason:
             ids = self._end(output)
@@ -84,7 +97,8 @@ class Choice:
 
     def _start(self, output: Output) -> None:
         self.started = True
-        self.ids_only = self._reader is None and self.params.logprobs is None
+        self._routes = None if output.routed_experts is None else []
+        self.ids_only = self._reader is None and self.params.logprobs is None and self._routes is None
         if self.index % self.params.n == 0:
             self.prompt.cached_tokens = output.num_cached_tokens
             self.prompt.logprobs = output.prompt_logprobs

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import itertools
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import cached_property, partial
@@ -51,6 +51,8 @@ class LLM:
         enable_prefix_caching: bool = True,
         enable_host_experts: bool = True,
         fp8_activations: bool = False,
+        logprobs_mode: str = "raw_logprobs",
+        enable_return_routed_experts: bool = False,
         seed: int | None = None,
         enforce_eager: bool = False,
         hf_overrides: Mapping[str, Any] | None = None,
@@ -151,12 +153,36 @@ class LLM:
     def llm_engine(self) -> SimpleNamespace:
         """Where vLLM's programs look up the context limit: `llm_engine.model_config.max_model_len`."""
         config = SimpleNamespace(model=self._model, max_model_len=self._session.jobs.limits.max_model_len)
-        return SimpleNamespace(model_config=config)
+        return SimpleNamespace(model_config=config, is_sleeping=self.is_sleeping)
 
     def reset_prefix_cache(self) -> bool:
         """Forget the cached prefixes."""
         self._session.reset_prefix_cache()
         return True
+
+    def load_weights(self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Overwrite all or some weights, given by transformers' names or a checkpoint's, on any device.
+
+        A bad tensor raises `ValueError`. If others were written by then, no request runs until they are
+        loaded again. See docs/training.md.
+        """
+        with self._session.training() as training:
+            training.load_weights(named_tensors)
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the GPU's memory. Level 1 keeps the weights on the host, and level 2 drops them."""
+        with self._session.training() as training:
+            training.sleep(level)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Take the memory back: for "weights", for "kv_cache", or by default for both."""
+        with self._session.training() as training:
+            training.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        """Whether any part has yet to wake."""
+        with self._session.training() as training:
+            return bool(training.asleep)
 
     def close(self) -> None:
         """Free the model and its cache now."""

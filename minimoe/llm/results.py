@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from numpy.typing import NDArray
+
 from minimoe.engine.outputs import FinishReason, TokenLogprobs
 from minimoe.jobs.choice import Choice, join_pieces
 from minimoe.jobs.job import Job
@@ -14,7 +16,7 @@ from minimoe.text.tokenizer import Tokenizer
 
 @dataclass(slots=True)
 class Logprob:
-    """One token under the model's own distribution: before penalties, masks and temperature."""
+    """One token under the model's own distribution, unless `logprobs_mode` asks for the processed one."""
 
     logprob: float
     rank: int  # 1 for the likeliest token
@@ -35,6 +37,8 @@ class CompletionOutput:
     stop_reason: str | int | None  # the stop string or stop token that ended it
     error: str | None  # why, if `finish_reason` is "error"
     cumulative_logprob: float | None = None  # of all its tokens so far, if `logprobs` were asked for
+    # [all tokens but the last, expert layers, top-k], once it has ended, with `enable_return_routed_experts`
+    routed_experts: NDArray | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -123,6 +127,7 @@ class Taker:
             finish_reason="stop" if choice.finish_reason == "tool_calls" else choice.finish_reason,
             stop_reason=choice.stop_reason,
             error=choice.error,
+            routed_experts=choice.routed_experts(),
         )
         if choice.params.logprobs is not None:
             output.logprobs = self._logprobs.new

@@ -24,6 +24,7 @@ from minimoe.jobs.source import ModelSource
 from minimoe.llm.results import CompletionOutput, Taker
 
 if TYPE_CHECKING:
+    from minimoe.engine.training.control import Training
     from minimoe.text.grammar import Vocabulary
 
 _log = logging.getLogger("minimoe")
@@ -163,6 +164,12 @@ class Session:
         with _undisturbed(), self._exclusive():
             self._check_open()
             self._engine.reset_prefix_cache()
+
+    @contextmanager
+    def training(self) -> Iterator["Training"]:
+        with self._exclusive():
+            self._check_open()
+            yield self._engine.training
 
     def close(self) -> None:
         with _undisturbed(), self._exclusive():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ class Decoder:
     logits_cap: float | None = None  # the bound that logits approach smoothly
     communicator: Communicator | None = None  # the ranks, if the layers and `head` are one rank's share
     predictor: Predictor | None = None  # the checkpoint's next-token layer, if it was asked for
+    blueprint: Any = None  # the `Blueprint` that it was loaded by, which can build it from other values
 
     @property
     def hidden_size(self) -> int:

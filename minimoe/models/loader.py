@@ -5,6 +5,7 @@ Each function takes `overrides`, which are laid over config.json.
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ def load_model(
             f"dtype must be {supported} on {device.type}, not {str(dtype).removeprefix('torch.')}"
         )
     model = Blueprint(Path(folder), overrides, dtype)  # a bad config is a better message than a missing file
+    model.fp8_activations = fp8_activations
     model.invariant = invariant
     model.predicts = predicts
     if fp8_activations and not any(isinstance(format, Fp8Blocks) for format in model.quantization.formats):
@@ -66,7 +68,7 @@ def load_model(
         )
     own = Split(communicator)
     if device.type == "meta":
-        return model.build(device, own, fp8_activations=fp8_activations, host=host)
+        return model.build(device, own, host=host)
 
     model.headers = read_headers(model.folder)
     whole = Split(None)
@@ -79,7 +81,7 @@ def load_model(
         nbytes = model.survey(own)
     admit(nbytes)
     require_room(nbytes, device, wider)
-    decoder = model.build(device, own, fp8_activations=fp8_activations, host=host)
+    decoder = model.build(device, own, host=host)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
@@ -113,9 +115,10 @@ class Blueprint:
         self.headers: Mapping[str, Stored] | None = None
         self.open = Checkpoint  # makes what gives the tensors their values
         self.layers: Sequence[int] | None = None  # build only these
+        self.fp8_activations = False
         self.invariant = False  # build with kernels whose sums do not depend on the batch
         self.predicts = False  # build the next-token layer too, if there is one
-        self._family = FAMILIES[config.choice("model_type", sorted(FAMILIES))]
+        self.family = FAMILIES[config.choice("model_type", sorted(FAMILIES))]
         inner = {key: value for key, value in overrides.items() if key not in _OUTER_KEYS}
         self._config = config.text_model().overridden(inner)
         self.quantization = read_quantization(
@@ -137,26 +140,23 @@ class Blueprint:
         return decoder.nbytes, host.nbytes
 
     def build(
-        self,
-        device: torch.device,
-        split: Split,
-        *,
-        survey: bool = False,
-        fp8_activations: bool = False,
-        host: HostExperts | None = None,
+        self, device: torch.device, split: Split, *, survey: bool = False, host: HostExperts | None = None
     ) -> Decoder:
         with contextlib.closing(self.open(self.folder, self.headers, device)) as checkpoint:
-            weights = Weights(
-                checkpoint, self._dtype, self.quantization, survey, fp8_activations, self.invariant
-            )
-            norm = checkpoint.pick(*(f"{trunk}.norm.weight" for trunk in self._trunks))
-            trunk = norm.removesuffix(".norm.weight")
-            builder = Builder(self._config, weights, split, trunk, self.layers)
-            builder.predicts = self.predicts
+            builder = self.builder(checkpoint, split, survey)
             if host:
                 builder.keep = host.keep
-            decoder = self._family(builder)
+            decoder = replace(self.family(builder), blueprint=self)
             if split.size == 1:
                 checkpoint.skip(self.quantization.spares)
                 checkpoint.require_all_read()
         return host.serve(decoder) if host else decoder
+
+    def builder(self, checkpoint: Checkpoint, split: Split, survey: bool = False) -> Builder:
+        weights = Weights(
+            checkpoint, self._dtype, self.quantization, survey, self.fp8_activations, self.invariant
+        )
+        norm = checkpoint.pick(*(f"{trunk}.norm.weight" for trunk in self._trunks))
+        builder = Builder(self._config, weights, split, norm.removesuffix(".norm.weight"), self.layers)
+        builder.predicts = self.predicts
+        return builder

@@ -1,5 +1,6 @@
 """Captures functions as CUDA graphs."""
 
+import functools
 import gc
 from collections.abc import Callable, Hashable, Mapping
 
@@ -14,7 +15,7 @@ def capture(functions: Mapping[Hashable, Callable[[], object]]) -> dict[Hashable
     """
     graphs = {}
     pool = torch.cuda.graph_pool_handle()
-    stream = torch.cuda.Stream()
+    stream = _capture_stream(torch.cuda.current_stream())
     collecting = gc.isenabled()
     gc.disable()  # freeing another engine would synchronize, which ends a capture
     torch.cuda.synchronize()
@@ -33,6 +34,12 @@ def capture(functions: Mapping[Hashable, Callable[[], object]]) -> dict[Hashable
             gc.enable()
     torch.cuda.synchronize()
     return graphs
+
+
+@functools.cache
+def _capture_stream(replaying: torch.cuda.Stream) -> torch.cuda.Stream:
+    """One for each stream that replays, so that an engine which captures again takes no new workspaces."""
+    return torch.cuda.Stream()
 
 
 def _allocate_cublas_workspaces() -> None:

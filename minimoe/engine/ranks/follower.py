@@ -20,12 +20,12 @@ import torch
 
 from minimoe.checkpoint.files import read_json, resolve
 from minimoe.engine.device.choice import choose_device
-from minimoe.engine.device.runner import Runner
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.ranks.link import Link, launcher_store, open_store
 from minimoe.engine.ranks.place import Place
 from minimoe.engine.scheduling.step import Edits
-from minimoe.engine.startup import start
+from minimoe.engine.startup import Started, start
+from minimoe.engine.training.share import Share
 from minimoe.models.loader import check_config, check_split
 
 _INTS = np.empty(0, np.int32)
@@ -57,7 +57,7 @@ def follow(model: str, options: EngineOptions, place: Place, port: int | None = 
         own = settings(folder, device, options)
         if different := [name for name in own if own[name] != theirs.get(name)]:
             raise ValueError(f"its {' and '.join(different)} must be the same as rank 0's")
-        _repeat_steps(start(folder, device, options, link).runner, link)
+        _repeat_steps(start(folder, device, options, link), link)
     except BaseException as error:
         if not isinstance(error, ValueError):
             watcher.join(1)  # if another rank's end is the cause, this process ends here, quietly
@@ -67,16 +67,21 @@ def follow(model: str, options: EngineOptions, place: Place, port: int | None = 
     _exit(1)
 
 
-def _repeat_steps(runner: Runner, link: Link) -> None:
+def _repeat_steps(started: Started, link: Link) -> None:
     """Rank 0's tokens overwrite those sampled here, so its edits are not needed.
 
     Whether it has any is, as NCCL wants a collective to come from a graph on all ranks or on none.
     """
+    runner = started.runner
+    share = Share(runner, started.capacity)
     gc.freeze()
     link.barrier()
     while True:
-        runner.forward(step := link.receive())
-        runner.sample(step, _NO_EDITS if link.receive() else None)
+        if callable(message := link.receive()):
+            message(share)
+        else:
+            runner.forward(message)
+            runner.sample(message, _NO_EDITS if link.receive() else None)
 
 
 def _exit_after(wait: Callable[[], object]) -> threading.Thread:

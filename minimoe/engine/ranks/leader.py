@@ -83,6 +83,13 @@ class Leader:
 
         return checked_wait
 
+    @contextmanager
+    def announcing(self, call: object) -> Iterator[None]:
+        """Have the other ranks make a call of their `Share`, while this one makes its own."""
+        with self._guarded():
+            self._send(call)
+            yield
+
     def check(self) -> None:
         if self._reason:
             raise ChildProcessError(self._reason)

@@ -112,6 +112,7 @@ class Sampled(Addressed):
     )
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     cache_salt: str | None = None
+    routed_experts_prompt_start: int = Field(0, ge=0)
     prompt_logprobs: int | None = Field(None, ge=0)
     detokenize: bool = True
     skip_special_tokens: bool = True

@@ -1,11 +1,15 @@
 """The replies of /v1/chat/completions and /v1/completions."""
 
+import base64
+import io
 import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
+
+import numpy as np
 
 from minimoe.jobs.choice import Choice, join_pieces
 from minimoe.jobs.job import Job
@@ -144,7 +148,12 @@ class ChatWriter(ChoicesWriter):
 
 def _entry(choice: Choice, key: str, value: object, logprobs: Object | None) -> Object:
     entry = {"index": choice.index, key: value, "logprobs": logprobs, "finish_reason": choice.finish_reason}
-    return entry | {"stop_reason": choice.stop_reason} if choice.finish_reason else entry
+    if not choice.finish_reason:
+        return entry
+    if (experts := choice.routed_experts()) is not None:
+        np.save(file := io.BytesIO(), experts)
+        entry["routed_experts"] = base64.b64encode(file.getbuffer()).decode()
+    return entry | {"stop_reason": choice.stop_reason}
 
 
 def _delta(choice: Choice) -> Object:

@@ -1,0 +1,1 @@
+"""What a training loop needs of an engine: new weights, the card's memory, and each token's experts."""

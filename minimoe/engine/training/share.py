@@ -1,0 +1,104 @@
+"""What each rank does with its own share of the model, when the weights change or the engine sleeps."""
+
+import gc
+from collections.abc import Collection, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from minimoe.engine.capacity import GIB, Capacity
+from minimoe.engine.device import warmup
+from minimoe.engine.device.runner import Runner
+from minimoe.engine.training.names import Names
+from minimoe.engine.training.rewrite import rewrite
+from minimoe.engine.training.sleep import Parked
+
+_NO_CACHE = Capacity(pages=1, states=1, slots=1, length=1)
+
+
+class Share:
+    """All ranks get the same calls. Each call ends with the device idle."""
+
+    def __init__(self, runner: Runner, capacity: Capacity) -> None:
+        self._runner = runner
+        self._capacity = capacity
+        self._graphed = bool(runner.graphs)
+        self._parked: Parked | None = None
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self._runner.model.blueprint)
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        """Ranks other than 0 get meta tensors, and the values from rank 0."""
+        model = self._runner.model
+        if model.communicator:
+            tensors = {key: self._from_first_rank(tensor) for key, tensor in tensors.items()}
+        with torch.inference_mode():
+            if self._any_rank(rewrite(model, model.blueprint, self.names, tensors)):
+                self._drop_graphs()
+        self._wait()
+
+    def sleep(self, level: int) -> None:
+        """On the CPU, only the cache is freed."""
+        runner = self._runner
+        self._drop_graphs()
+        runner.resize(_NO_CACHE)
+        if runner.device.type == "cuda":
+            self._parked = self._parked or Parked(runner.model, keep_matrices=level == 1)
+            if level == 2:
+                self._parked.drop_matrices()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def shortage(self, tags: Collection[str]) -> str | None:
+        """Why these cannot wake on some rank, if they cannot."""
+        runner = self._runner
+        if runner.device.type != "cuda":
+            return None
+        needed = self._parked.nbytes if self._parked and "weights" in tags else 0
+        if "kv_cache" in tags:
+            needed += self._capacity.pages * runner.layout.page_bytes
+            needed += self._capacity.states * runner.layout.state_bytes
+        torch.cuda.empty_cache()  # a trainer's idle blocks belong to other streams
+        free = torch.cuda.mem_get_info()[0]
+        if self._any_rank(needed > free):
+            return f"each GPU needs {needed / GIB:.1f} GiB, and {runner.device} has {free / GIB:.1f} free"
+        return None
+
+    def wake(self, tags: Collection[str]) -> None:
+        if self._parked and "weights" in tags:
+            self._parked.restore()
+            self._parked = None
+        if "kv_cache" in tags:
+            self._runner.resize(self._capacity)
+        self._wait()
+
+    def capture(self) -> None:
+        """Graphs hold addresses and a few numbers, so they are captured anew when those have changed."""
+        if self._graphed and not self._runner.graphs:
+            warmup.capture_graphs(self._runner)
+
+    def _drop_graphs(self) -> None:
+        self._wait()
+        self._runner.graphs = {}
+
+    def _from_first_rank(self, tensor: Tensor) -> Tensor:
+        model = self._runner.model
+        assert model.communicator
+        own = torch.empty(tensor.shape, dtype=tensor.dtype, device=model.device)
+        if not tensor.is_meta:
+            own.copy_(tensor)
+        model.communicator.broadcast(own.view(-1).view(torch.uint8))
+        return own
+
+    def _any_rank(self, flag: bool) -> bool:
+        model = self._runner.model
+        if model.communicator:
+            return bool(model.communicator.sum(torch.tensor([int(flag)], device=model.device)))
+        return flag
+
+    def _wait(self) -> None:
+        if self._runner.device.type == "cuda":
+            torch.cuda.synchronize(self._runner.device)
