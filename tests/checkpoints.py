@@ -172,13 +172,17 @@ def small_config(family, *, gpu=False, fp8=False, wrapped=False, **changes):
     return outer | ({"quantization_config": scheme} if scheme else {})
 
 
-def write_checkpoint(folder, family, *, gpu=False, fp8=False, seed=0, **changes):
+def write_checkpoint(folder, family, *, gpu=False, fp8=False, seed=0, mtp=False, **changes):
     """Write `small_config`'s model, in its family's published layout, as one file. Return the folder."""
     config = small_config(family, gpu=gpu, fp8=fp8, **changes)
+    if mtp and "n_routed_experts" in config:
+        config["num_nextn_predict_layers"] = 1
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         tensors = {
-            name: t.cpu().clone() for shard in synth_checkpoint.shards(config) for name, t in shard.items()
+            name: t.cpu().clone()
+            for shard in synth_checkpoint.shards(config, mtp)
+            for name, t in shard.items()
         }
     for name, tensor in tensors.items():  # let the context, not the last token alone, decide the next token
         if (

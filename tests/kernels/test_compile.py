@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from minimoe import kernels
+from minimoe.kernels.drafts import drafts
 from minimoe.kernels.runtime import cache, jit
+from tests.kernels import test_drafts
 from tests.kernels.meta_calls import OPERATORS, calls
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the compiler's wheels are for Linux")
@@ -22,6 +25,8 @@ def instances(arch):
         for tokens in TOKENS:
             for operator, arguments in calls(tokens):
                 getattr(kernels, operator)(**arguments)
+        progress = torch.empty(9, 4, dtype=torch.int32, device="meta")
+        test_drafts.run(drafts, progress, [(0, 4, "decoding")], 3, 99)  # the engine's own operators
     return sorted(launched)
 
 

@@ -110,8 +110,8 @@ __global__ __launch_bounds__(256, Tile > 1 && Hidden > 2048 ? 1 : 2) void delta_
     if (warp < 3) {
 #pragma unroll
       for (int age = 1; age <= kPast; ++age) {
-        const bf16* from = age <= accepted ? record(work.source, accepted - age)->inputs[warp] + lane_id() * 4
-                                           : Shape::history(a, work.source, work.position - age) + channel;
+        const bf16* from = Drafts && age <= accepted ? record(work.source, accepted - age)->inputs[warp] + lane_id() * 4
+                                                     : Shape::history(a, work.source, work.position - age) + channel;
         if (age <= work.position) inputs[kPast - age].read(from);
       }
     }
@@ -228,7 +228,7 @@ __global__ __launch_bounds__(256, Tile > 1 && Hidden > 2048 ? 1 : 2) void delta_
         }
         if constexpr (Tile > 1) save_state(t);
       }
-      const Four gain = load<4>(a.norm + lane_id() * 4);
+      const Four gain = warp == 3 ? load<4>(a.norm + lane_id() * 4) : Four{};
       __syncthreads();
 
       // The gated norm, and then the way back of a lone token's state.

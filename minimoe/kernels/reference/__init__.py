@@ -7,6 +7,7 @@ They compute in float32 and round once.
 from minimoe.kernels.reference.attention import attention, plan_attention
 from minimoe.kernels.reference.copy import copy, fold, gather_rows, last_tokens, scatter_rows, unfold
 from minimoe.kernels.reference.deltanet import gated_delta, plan_delta
+from minimoe.kernels.reference.drafts import accept_drafts, place_rows
 from minimoe.kernels.reference.fetch import fetch_experts
 from minimoe.kernels.reference.linear import grouped_linear, head_linear, linear, pack_weights
 from minimoe.kernels.reference.norm import add_rms_norm, rms_norm
