@@ -22,11 +22,12 @@ LAYERS = [
 ]
 ENGINE_LAYERS = [
     ["params", "outputs"],
+    ["speculative_config"],
     ["options", "limits"],
     ["scheduling"],
     ["capacity"],
     ["device"],
-    ["training"],
+    ["training", "speculation"],
     ["startup"],
     ["ranks"],
 ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from minimoe.engine.params import check_integer, check_number
+from minimoe.engine.speculative_config import parse_speculation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class EngineOptions:
     enforce_eager: bool = False  # launch every kernel directly, with no CUDA graphs
     seed: int | None = None  # of the requests that have none, so that a program's runs repeat
     hf_overrides: Mapping[str, Any] | None = None  # laid over config.json
+    speculative_config: Mapping[str, Any] | None = None  # such as {"method": "ngram"}; off by default
     logprobs_mode: str = "raw_logprobs"  # "processed_logprobs": of the distribution that is sampled from
     enable_return_routed_experts: bool = False  # outputs say which experts each token took
 
@@ -48,6 +50,7 @@ class EngineOptions:
         check_integer("tensor_parallel_size", self.tensor_parallel_size, 1)
         if self.gpu_memory_utilization is not None:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        parse_speculation(self.speculative_config)
         if self.seed is not None:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if not isinstance(self.hf_overrides, Mapping | None):

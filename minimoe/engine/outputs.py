@@ -102,6 +102,8 @@ class Stats(NamedTuple):
     preemptions: int = 0
     expert_hits: int = 0  # experts in host memory that a step needed and found on the GPU
     expert_misses: int = 0  # and those that it fetched
+    draft_tokens: int = 0  # that steps have verified
+    accepted_tokens: int = 0
 
 
 class Constraint(Protocol):

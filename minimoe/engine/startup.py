@@ -21,6 +21,8 @@ from minimoe.engine.options import EngineOptions
 from minimoe.engine.scheduling.cache import Cache
 from minimoe.engine.scheduling.cache.paging import Paging
 from minimoe.engine.scheduling.scheduler import Scheduler
+from minimoe.engine.speculation.setup import runner_for, scheduler_for
+from minimoe.engine.speculative_config import parse_speculation
 from minimoe.engine.training.routes import recording
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import DELTA_CHUNK
@@ -77,6 +79,7 @@ def load(
 ) -> tuple[Runner, Limits]:
     """Load the model, and apply the options that do not depend on memory. `placing` is for `load_model`."""
     dtype = None if options.dtype in (None, "auto") else getattr(torch, str(options.dtype))
+    speculation = parse_speculation(options.speculative_config)
     model = decoder or load_model(
         folder,
         device,
@@ -84,6 +87,7 @@ def load(
         communicator,
         fp8_activations=options.fp8_activations,
         invariant=options.batch_invariant,
+        predicts=speculation.method == "mtp",
         overrides=options.hf_overrides,
         **placing,
     )
@@ -99,7 +103,8 @@ def load(
     if options.enable_return_routed_experts:
         model = recording(model, budget)
     sizes = StepSizes(slots, budget, padded=device.type != "cpu")
-    return Runner(model, sizes, length, cache_dtype, options.logprobs_mode == "processed_logprobs"), limits
+    processed = options.logprobs_mode == "processed_logprobs"
+    return runner_for(speculation)(model, sizes, length, cache_dtype, processed), limits
 
 
 def start(
@@ -206,7 +211,7 @@ def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int
     runner.resize(capacity)
     cache = Cache(paging, capacity.pages, capacity.states, options.enable_prefix_caching)
     small_budget = _defaults(runner.device).small_budget
-    scheduler = Scheduler(cache, capacity.slots, small_budget, limits.vocab_size)
+    scheduler = scheduler_for(runner)(cache, capacity.slots, small_budget, limits.vocab_size)
     return Started(runner, scheduler, replace(limits, max_model_len=capacity.length), capacity)
 
 

@@ -49,7 +49,7 @@ class Decoder:
     @property
     def nbytes(self) -> int:
         """The memory that the weights take, counting shared tensors once."""
-        return sum(dict(_holdings(self)).values())
+        return weight_bytes(self)
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """Run one step, writing to each layer's cache. Return the normed hidden states [tokens, hidden]."""
@@ -73,6 +73,11 @@ class Decoder:
         if self.communicator:
             logits = self.communicator.join_columns(logits)
         return logits[:, : self.vocab_size]
+
+
+def weight_bytes(part: object) -> int:
+    """The memory within a part of a model, counting shared tensors once."""
+    return sum(dict(_holdings(part)).values())
 
 
 def _holdings(part: object) -> Iterator[tuple[object, int]]:

@@ -1,8 +1,12 @@
 """A runner without a model, whose tokens depend on everything that the page table reaches."""
 
 import pickle
+import random
 import zlib
 from array import array
+from itertools import accumulate, takewhile
+from operator import eq
+from types import SimpleNamespace
 
 from minimoe.engine.limits import Limits
 from minimoe.engine.outputs import TokenLogprobs
@@ -13,6 +17,9 @@ from minimoe.engine.scheduling.loop import Loop
 from minimoe.engine.scheduling.request import RequestFactory
 from minimoe.engine.scheduling.scheduler import Scheduler
 from minimoe.engine.scheduling.step import Result
+from minimoe.engine.speculation.drafters import Guess, OnDevice
+from minimoe.engine.speculation.payoff import Acceptance, Costs
+from minimoe.engine.speculation.scheduler import DraftScheduler
 
 VOCAB = 50
 PAGE = 4
@@ -92,6 +99,7 @@ class FakeRunner:
                     self.saved[snapshots[token]] = carried
                 token += 1
             self.saved[target] = carried
+        self.carried = list(self.states)
 
     def sample(self, step, edits):
         tokens, end = [], 0
@@ -103,11 +111,91 @@ class FakeRunner:
             if self.poison in self.ids[end - count : end]:
                 self.last[slot] = -1
             tokens.append(self.last[slot])
-        scores = [
+        scores = self.scores(step)
+        return lambda: Result(tokens, {}, scores)
+
+    def scores(self, step):
+        return [
             [TokenLogprobs(token, self.states[s.first + i], 1, [], []) for i, token in enumerate(s.targets)]
             for s in step.scores
         ]
-        return lambda: Result(tokens, {}, scores)
+
+
+class FakeDraftRunner(FakeRunner):
+    """Keeps each slot's true length, as the device does, and drafts if it is given `guesses`.
+
+    Its own drafts write rubbish ahead in the last table, so any page that they must not touch shows.
+    """
+
+    def __init__(self, tables, limit, guesses):
+        super().__init__(tables)
+        self.limit, self.guesses = limit, guesses
+        self.cached, self.drafts, self.tentative = {}, {}, {}
+
+    def forward(self, step):
+        """Run it as a step of prompts at their true positions."""
+        self.true = true = pickle.loads(pickle.dumps(step))
+        self.decoding = sum(end <= sum(step.counts) - len(step.tokens) for end in accumulate(step.counts))
+        sent, ids, moved = iter(step.drafting.tokens), [], dict(step.snapshots)
+        for row in range(self.decoding):
+            slot, count = step.slots[row], step.counts[row]
+            snapshot = moved.pop(len(ids), None)
+            true.lengths[row] = self.cached[slot] + count
+            assert step.lengths[row] <= true.lengths[row] <= self.limit
+            if snapshot is not None and (ahead := -(self.cached[slot] + 1) % SNAPSHOT) < count:
+                moved[len(ids) + ahead] = snapshot
+            drafts = [next(sent) for _ in range(count - 1)] if step.drafting.tokens else self.drafts[slot]
+            ids += [self.last[slot], *drafts[: count - 1]]
+        true.tokens = array("I", [max(token, 0) for token in ids]) + true.tokens
+        true.snapshots = list(moved.items())
+        super().forward(true)
+
+    def sample(self, step, edits):
+        step, drafting, start = self.true, step.drafting, 0
+        accepted, tokens = [], []
+        for row in range(step.sampled):
+            slot, end = step.slots[row], start + step.counts[row]
+            first = token = start if row < self.decoding else end - 1
+            while True:
+                self.cached[slot] = length = step.lengths[row] - (end - 1 - token)
+                self.last[slot] = mix([self.states[token], self.seeds[slot], length]) % VOCAB
+                if token + 1 == end or self.last[slot] != self.ids[token + 1]:
+                    break
+                token += 1
+            if step.state_targets:
+                self.saved[step.state_targets[row]] = self.carried[token]
+            for position in range(length, min(length - 1 + drafting.depth, self.limit)):
+                self.cache[self.locate(len(self.tables) - 1, slot, position)] = -1
+            self.drafts[slot] = self.guesses(self.seeds[slot], length + 1, drafting.depth)
+            accepted.append(token - first)
+            tokens.append(self.last[slot])
+            start = end
+        drafts = [self.drafts[slot] for slot in step.slots[: step.sampled]]
+        result = Result(tokens, {}, self.scores(step), accepted, drafts)
+        return lambda: result
+
+
+class Drafts:
+    """Drafts from the `texts` that requests will have, by seed, of which a share is spoilt."""
+
+    def __init__(self, on_device, spoilt, seed=0):
+        self.on_device, self.spoilt, self.draw, self.texts = on_device, spoilt, random.Random(seed), {}
+
+    def guesses(self, seed, position, count):
+        right = (self.texts[seed][position:] + [0] * count)[:count]
+        return [(token + (self.draw.random() < self.spoilt)) % VOCAB for token in right]
+
+    def drafter(self):
+        if self.on_device:
+            return OnDevice()
+        acceptance = Acceptance(0.75)
+
+        def guess(request, pending, most):
+            known = self.texts[request.seed][request.computed - 1 :]
+            position = request.computed + len(list(takewhile(bool, map(eq, pending, known))))
+            return Guess(self.guesses(request.seed, position, most), acceptance)
+
+        return SimpleNamespace(on_device=False, guess=guess)
 
 
 class FakeEngine:
@@ -122,13 +210,18 @@ class FakeEngine:
         slots=8,
         caching=True,
         overlap=True,
+        drafts=None,
     ):
         tables = [Table(PAGE * span, window) for window, span in zip(windows, spans, strict=False)]
         paging = Paging(tables, budget, SNAPSHOT if states else None)
         self.limits = Limits(VOCAB, paging.longest(pages, 200))
         self.factory, self.cache = RequestFactory(self.limits), Cache(paging, pages, states, caching)
-        self.scheduler = Scheduler(self.cache, min(slots, states - 1) if states else slots, small, VOCAB)
-        self.runner = FakeRunner(tables)
+        plain = self.cache, min(slots, states - 1) if states else slots, small, VOCAB
+        self.scheduler, self.runner = Scheduler(*plain), FakeRunner(tables)
+        if drafts:
+            limit, costs = self.limits.max_model_len, Costs([1.0] * (budget + 1), verifying=1.0)
+            self.scheduler = DraftScheduler(drafts.drafter, costs, 3, limit, *plain)
+            self.runner = FakeDraftRunner(tables, limit, drafts.guesses)
         self.step = Loop(self.scheduler, self.runner, overlap).turn
 
     def add(self, request_id, prompt, params, constraint=None, client=None):

@@ -49,7 +49,9 @@ class GpuBudget:
         before = torch.cuda.memory_reserved()
         warmup.run_largest_graph_step(runner)
         graphs = (torch.cuda.memory_reserved() - before) * 5 // 4
-        graphs += _GRAPH_BYTES * (len(runner.sizes.graphed()) + len(runner.sizes.rows))
+        graphs += _GRAPH_BYTES * (
+            len(runner.sizes.graphed()) + len(runner.sizes.logit_rows) + len(runner.endings())
+        )
         torch.cuda.empty_cache()
         warmup.run_largest_step(runner, max_logprobs)
         torch.cuda.synchronize()
