@@ -52,6 +52,7 @@ NOT_NEEDED = (
         "`tensor_parallel_size` splits the experts too",
     ),
     Row("swap_space preemption_mode", "A preempted request is computed again"),
+    Row("cpu_offload_gb", "Experts move to host memory by themselves when the weights do not fit"),
     Row("enable_sleep_mode", "An `LLM` can always sleep. A server has no route for it"),
     Row("guided_decoding_backend", "There is one back end"),
     Row(
@@ -80,7 +81,7 @@ REFUSED = (
     Row("distributed_executor_backend", "Only rank 0 runs the program", ("mp", "ray", "uni")),
     Row("speculative_config spec_method spec_model spec_tokens", "There is no speculative decoding"),
     Row("kv_cache_memory_bytes num_gpu_blocks_override", "Size the cache with `kv_cache_tokens`"),
-    Row("cpu_offload_gb kv_offloading_size", "Weights and cache stay on the device", (0,)),
+    Row("kv_offloading_size", "The KV cache stays on the device", (0,)),
     Row("kv_transfer_config", "The cache is not shared between servers"),
     Row("enable_lora lora_modules lora_request", "There is no LoRA: merge the adapter into the weights"),
     Row("runner task convert", "Models only generate", ("auto", "generate", "none")),

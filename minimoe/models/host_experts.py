@@ -38,7 +38,7 @@ class _Layer:
             if not data.is_meta:  # one by one, since torch would stage a strided copy in pageable memory
                 for expert in range(self.experts):
                     data[expert] = product.data[expert]
-            product.data.set_()  # frees it, whoever still holds the stack
+            product.data.set_()  # type: ignore[call-overload]  # frees it, whoever still holds the stack
             moved.append(replace(product, data=data))
         self.stack = MLP(*moved)
 
@@ -83,7 +83,7 @@ class HostExperts:
     def keep(self, stack: MLP) -> MLP:
         """Move a stack's matrices off the device, and return what runs it from there."""
         self.layers.append(layer := _Layer(stack, self.device))
-        self._release()  # or the next layer's small weights would settle in those large blocks
+        self.release()  # or the next layer's small weights would settle in those large blocks
         return HostStack(layer.stack.gate_up, layer.stack.down, partial(self._run, len(self.layers) - 1))
 
     def serve(self, decoder: Decoder) -> Decoder:
@@ -96,14 +96,24 @@ class HostExperts:
     def allocate(self, nbytes: int = 0) -> None:
         """Fill a new pool of at most `nbytes`, or else the least one. Capture any graph afterwards."""
         self.slots = self._deal(nbytes)
-        self.pool.untyped_storage().resize_(0)
-        self._release()
+        self.release()
         self.pool = self.pool.new_empty(self._pool_bytes(self.slots))
         overflow = self._overflow_bytes(self.slots)
         start = _OVERFLOWS * overflow
         for index, (layer, slots) in enumerate(zip(self.layers, self.slots, strict=True)):
             layer.cache(self.pool, start, slots, index % _OVERFLOWS * overflow, self._counts)
             start += slots * layer.size
+
+    def release(self) -> None:
+        """Give the pool's memory back, while the device is idle. `pool` keeps its length."""
+        self.pool.untyped_storage().resize_(0)
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def restore(self) -> None:
+        """Fill a released pool again, from the experts as they are now."""
+        if not self.pool.untyped_storage().nbytes():
+            self.allocate(len(self.pool))
 
     def reset_counts(self) -> None:
         self._counts.zero_()
@@ -159,10 +169,6 @@ class HostExperts:
     def _pool_bytes(self, slots: Sequence[int]) -> int:
         cached = sum(own * layer.size for layer, own in zip(self.layers, slots, strict=True))
         return cached + _OVERFLOWS * self._overflow_bytes(slots)
-
-    def _release(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,11 @@ class _Rewriter(Builder):
         absent = mark == _ONES if mark.dtype == torch.uint8 else mark.float().isnan()  # [rows, 1]
         if absent.all():
             return self.write(old, replace(old, bias=new.bias))
+        if old.data.device != self._model.device:  # experts in host memory are written on the device
+            staged = self._write_packed(replace(old, data=old.data.to(self._model.device)), new)
+            old.data.copy_(staged.data)
+            vars(old).update(vars(staged), data=old.data)
+            return old
         if matrix.format == PLAIN:
             packed = new.pack(matrix)
             if packed.data.dtype == torch.uint8:  # a GPU's layout only moves the values

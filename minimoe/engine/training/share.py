@@ -13,6 +13,7 @@ from minimoe.engine.device.runner import Runner
 from minimoe.engine.training.names import Names
 from minimoe.engine.training.rewrite import rewrite
 from minimoe.engine.training.sleep import Parked
+from minimoe.models.host_experts import HostDecoder
 
 _NO_CACHE = Capacity(pages=1, states=1, slots=1, length=1)
 
@@ -25,6 +26,7 @@ class Share:
         self._capacity = capacity
         self._graphed = bool(runner.graphs)
         self._parked: Parked | None = None
+        self._host = runner.model.host if isinstance(runner.model, HostDecoder) else None
 
     @cached_property
     def names(self) -> Names:
@@ -35,6 +37,7 @@ class Share:
         model = self._runner.model
         if model.communicator:
             tensors = {key: self._from_first_rank(tensor) for key, tensor in tensors.items()}
+        self._drop_cached_experts()  # they would be stale, and their room serves the layer that is written
         with torch.inference_mode():
             if self._any_rank(rewrite(model, model.blueprint, self.names, tensors)):
                 self._drop_graphs()
@@ -44,6 +47,7 @@ class Share:
         """On the CPU, only the cache is freed."""
         runner = self._runner
         self._drop_graphs()
+        self._drop_cached_experts()
         runner.resize(_NO_CACHE)
         if runner.device.type == "cuda":
             self._parked = self._parked or Parked(runner.model, keep_matrices=level == 1)
@@ -61,6 +65,7 @@ class Share:
         if "kv_cache" in tags:
             needed += self._capacity.pages * runner.layout.page_bytes
             needed += self._capacity.states * runner.layout.state_bytes
+            needed += len(self._host.pool) if self._host else 0
         torch.cuda.empty_cache()  # a trainer's idle blocks belong to other streams
         free = torch.cuda.mem_get_info()[0]
         if self._any_rank(needed > free):
@@ -77,8 +82,15 @@ class Share:
 
     def capture(self) -> None:
         """Graphs hold addresses and a few numbers, so they are captured anew when those have changed."""
+        if self._host:
+            self._host.restore()
         if self._graphed and not self._runner.graphs:
             warmup.capture_graphs(self._runner)
+
+    def _drop_cached_experts(self) -> None:
+        if self._host:
+            self._drop_graphs()
+            self._host.release()
 
     def _drop_graphs(self) -> None:
         self._wait()
