@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ from minimoe.checkpoint.spans import Dim
 from minimoe.checkpoint.tensors import Checkpoint
 from minimoe.engine.options import EngineOptions
 from minimoe.models.decoder import Decoder
+from minimoe.models.kinds import first_of_each_kind
 from minimoe.models.loader import Blueprint
 from minimoe.models.split import Split
 
@@ -23,11 +24,8 @@ _MXFP4_EXPONENTS = (118, 122)  # the stored bytes of scales around _SPREAD / _CO
 def made_up_model(folder: Path, device: torch.device, options: EngineOptions) -> tuple[Decoder, list[int]]:
     """The first layer of each kind, and their numbers."""
     blueprint = Blueprint(folder, options.hf_overrides)
-    firsts: dict[str, int] = {}
-    for index, layer in enumerate(blueprint.build(torch.device("meta"), Split(None), survey=True).layers):
-        firsts.setdefault(repr(_outline(layer)), index)
-    blueprint.layers = layers = list(firsts.values())
-    blueprint.invariant = options.batch_invariant
+    layers = first_of_each_kind(blueprint.build(torch.device("meta"), Split(None), survey=True))
+    blueprint.layers = layers
     blueprint.open = _RandomCheckpoint
     blueprint.fp8_activations = options.fp8_activations
     decoder = blueprint.build(device, Split(None))
@@ -35,17 +33,6 @@ def made_up_model(folder: Path, device: torch.device, options: EngineOptions) ->
         torch.cuda.synchronize(device)  # the engine has a stream of its own
     # A last layer's experts see only the sampled tokens, so it runs once before that too.
     return replace(decoder, layers=[*decoder.layers, replace(decoder.layers[-1])]), layers
-
-
-def _outline(part: object) -> object:
-    """All that shapes a layer's kernels. Numbers that are only arguments do not."""
-    if isinstance(part, Tensor):
-        return part.shape, part.dtype
-    if is_dataclass(part):
-        return type(part), _outline(list(vars(part).values()))
-    if isinstance(part, list | tuple):
-        return list(map(_outline, part))
-    return part if isinstance(part, int | str | None) else type(part)
 
 
 class _RandomCheckpoint(Checkpoint):

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from minimoe.engine.imports import importing_torch
 from minimoe.engine.limits import ContextLengthError
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.outputs import Output
@@ -53,9 +54,10 @@ class Session:
 
     def __init__(self, source: ModelSource, options: EngineOptions, with_tokenizer: bool = True) -> None:
         self.defaults = source.sampling_defaults()
-        source.check(options)
-        tokenizer = source.load_tokenizer() if with_tokenizer else None
-        from minimoe.engine.engine import Engine  # imports torch
+        with importing_torch(options):
+            source.check(options)
+            tokenizer = source.load_tokenizer() if with_tokenizer else None
+            from minimoe.engine.engine import Engine
 
         self._engine = Engine(source.for_engine(options), options)
         self.jobs = JobFactory(tokenizer, self._engine.limits, source.default_chat_template_kwargs)

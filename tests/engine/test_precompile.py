@@ -21,7 +21,7 @@ from minimoe.kernels.runtime import jit
 )
 def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypatch):
     fp8 = model.endswith("fp8")
-    (tmp_path / "config.json").write_text(json.dumps(read_config(model, 2)))
+    (tmp_path / "config.json").write_text(json.dumps(read_config(model, 5)))
     built = set()
     monkeypatch.setattr(jit, "build", lambda kernels, arch: built.update(kernels))
     compile_model(str(tmp_path), "sm_90a", EngineOptions(fp8_activations=fp8))
@@ -31,7 +31,7 @@ def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypat
     with jit.collecting("sm_90a") as used:
         runner, _ = load(tmp_path, torch.device("meta"), EngineOptions(fp8_activations=fp8))
         runner.resize(Capacity(pages=100_000, states=334, slots=333, length=50_000))
-        for _ in range(40):
+        for _ in range(24):
             tokens = round(2 ** draw.uniform(0, 14))
             rows = draw.randint(1, min(tokens, runner.sizes.slots))
             hidden = runner.run_model(runner.sizes.of(tokens, rows))

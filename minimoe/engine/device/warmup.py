@@ -13,6 +13,7 @@ from minimoe.engine.device.runner import Runner
 from minimoe.engine.device.sampler import SLICE, SLICE_SIZES
 from minimoe.engine.device.sizes import StepSize
 from minimoe.engine.scheduling.step import Edits, Score, Step
+from minimoe.models.kinds import skipping_repeats
 
 # One token on page 0 and state 0. A step's kernels and memory depend only on the size that it is padded to.
 _STEP = Step(
@@ -30,8 +31,9 @@ _STEP = Step(
 
 def rehearse(runner: Runner) -> None:
     """Call every kernel that any step can, for `jit.collecting` to note."""
-    for size in (*runner.sizes.eager(), *runner.sizes.graphed()):
-        hidden = _run_model(runner, size)
+    with skipping_repeats(runner.model):
+        for size in (*runner.sizes.eager(), *runner.sizes.graphed()):
+            hidden = _run_model(runner, size)
     for rows in runner.sizes.logit_rows:
         runner.sampler.sample(rows, _edits(runner, rows, top=0))
     for ending in runner.endings().values():

@@ -55,7 +55,7 @@ def recording(model: Decoder, budget: int) -> Decoder:
                 experts = self.communicator.sum(experts)
             routes = self.routes[: len(batch.positions)]
             routes[:, 0].copy_(batch.positions)
-            routes[:, 1:].unflatten(1, (-1, k)).copy_(experts.transpose(0, 1))
+            routes[:, 1 : 1 + len(orders) * k].unflatten(1, (-1, k)).copy_(experts.transpose(0, 1))
             return hidden
 
     recorder = Recording(**vars(model))
