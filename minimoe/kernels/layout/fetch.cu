@@ -25,11 +25,12 @@ struct ExpertCache {
 template <int Warps>
 __device__ int2 count_flags(bool flag) {
   __shared__ int found[Warps];
+  const int warp = warp_id();  // a shuffle, so all lanes must call it
   const uint32_t lanes = __ballot_sync(kAllLanes, flag);
-  if (lane_id() == 0) found[warp_id()] = __popc(lanes);
+  if (lane_id() == 0) found[warp] = __popc(lanes);
   __syncthreads();
   const int own = lane_id() < Warps ? found[lane_id()] : 0;
-  const int earlier = __reduce_add_sync(kAllLanes, lane_id() < warp_id() ? own : 0);
+  const int earlier = __reduce_add_sync(kAllLanes, lane_id() < warp ? own : 0);
   return {earlier + __popc(lanes & ((1u << lane_id()) - 1)), __reduce_add_sync(kAllLanes, own)};
 }
 
