@@ -57,5 +57,5 @@ def small_model(tmp_path_factory):
 def small_server(small_model):
     """A random gpt-oss behind the real command, engine process and all."""
     flags = ["--device", "cpu", "--dtype", "float32", "--served-model-name", "model", "--max-num-seqs", "4"]
-    with serving(small_model, *flags) as server:
+    with serving(small_model, *flags, "--enable-return-routed-experts") as server:
         yield server

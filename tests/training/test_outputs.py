@@ -95,3 +95,19 @@ def test_processed_logprobs_are_those_that_tokens_are_drawn_with(place, tmp_path
         assert result.prompt_logprobs[1][2].logprob == pytest.approx(float(scored[2]), **close)
     with pytest.raises(ValueError, match="logprobs_mode must be"):
         LLM(folder, logprobs_mode="raw_logits")
+
+
+def test_drafts_change_no_route_and_survive_a_sleep(tmp_path):
+    folder = write_checkpoint(tmp_path, "mixtral", sliding_window=20)
+    options = {"dtype": "float32", "skip_tokenizer_init": True}
+    drafting = recording(folder, speculative_config={"method": "ngram"}, **options)
+    drafting.sleep()
+    drafting.wake_up()
+    params = SamplingParams(max_tokens=60, temperature=0, logit_bias={1: 30, 2: 30})
+    [own], [plain] = (
+        llm.generate([[1, 2, 2, 1, 1] * 4], params, use_tqdm=False)[0].outputs
+        for llm in (drafting, recording(folder, **options))
+    )
+    stats = drafting._session._engine.stats()
+    assert 0 < stats.accepted_tokens < stats.draft_tokens
+    assert own == plain and np.array_equal(own.routed_experts, plain.routed_experts)

@@ -74,6 +74,8 @@ def test_some_tensors_and_then_the_rest(family, place, tmp_path):
         ("deepseek_v3", {"fp8": True, "gpu": True, "num_hidden_layers": 1, "first_k_dense_replace": 0}, {}),
         ("gemma4_text", {"wrapped": True}, {"invariant": True}),
         ("gpt_oss", {"quantization_config": None}, {"invariant": True}),
+        ("qwen3_5_moe_text", {"mtp": True}, {"predicts": True}),
+        ("glm4_moe", {"mtp": True}, {"predicts": True}),
         ("qwen3_next", {}, {"communicator": Communicator(1, 2)}),
         ("granitemoe", {"tie_word_embeddings": True}, {"communicator": Communicator(1, 2)}),
         (
