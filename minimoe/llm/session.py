@@ -169,7 +169,7 @@ class Session:
 
     @contextmanager
     def training(self) -> Iterator["Training"]:
-        with self._exclusive():
+        with _undisturbed(), self._exclusive():
             self._check_open()
             yield self._engine.training
 

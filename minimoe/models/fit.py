@@ -10,7 +10,7 @@ import torch
 from minimoe.checkpoint.files import CheckpointError
 
 
-def _host_bytes() -> int:
+def host_bytes() -> int:
     """What Linux could hand out, within a container's limit; elsewhere, all physical memory."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path, pattern, unit in (
@@ -28,7 +28,7 @@ def _gpu_bytes(device: torch.device) -> int:
 
 
 def require_host_room(nbytes: int) -> None:
-    if nbytes > (free := _host_bytes()):
+    if nbytes > (free := host_bytes()):
         raise CheckpointError(
             f"the model fits neither the GPU nor host memory: its experts take {nbytes / 2**30:.2f} GiB, "
             f"which is {(nbytes - free) / 2**30:.2f} GiB more than the host's {free / 2**30:.2f} GiB free"
@@ -37,7 +37,7 @@ def require_host_room(nbytes: int) -> None:
 
 def require_room(nbytes: int, device: torch.device, wider: Iterable[tuple[int, int]] = ()) -> None:
     """`wider` gives larger numbers of ranks, in order, each with the bytes of a share."""
-    free = _gpu_bytes(device) if device.type == "cuda" else _host_bytes()
+    free = _gpu_bytes(device) if device.type == "cuda" else host_bytes()
     if nbytes > free:
         sizes = [str(size) for size, share in wider if share <= free] if device.type == "cuda" else []
         advice = f"; they would fit with a tensor_parallel_size of {', '.join(sizes)}" if sizes else ""

@@ -192,5 +192,5 @@ def test_things_that_are_not_checkpoints(folder):
 
 def test_a_model_that_does_not_fit_says_by_how_much(folder, monkeypatch):
     edit_config(folder, max_position_embeddings=3 << 23)  # a RoPE table of 3 GiB
-    monkeypatch.setattr(fit, "_host_bytes", lambda: 1 << 30)
+    monkeypatch.setattr(fit, "host_bytes", lambda: 1 << 30)
     assert_refused(folder, "take 3.00 GiB", "2.00 GiB more than the 1.00 GiB free on cpu")

@@ -117,7 +117,7 @@ def test_the_engine_counts_hits_and_misses(folder):
 def test_too_little_host_memory_says_by_how_much(folder, monkeypatch):
     experts = load_apart(folder).host.nbytes
     ranks = 3 * 2**30 // experts
-    monkeypatch.setattr(fit, "_host_bytes", lambda: 2**30)
+    monkeypatch.setattr(fit, "host_bytes", lambda: 2**30)
     with pytest.raises(
         CheckpointError, match=r"experts take 3.00 GiB, which is 2.00 GiB more than the host's 1"
     ):

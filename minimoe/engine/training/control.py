@@ -57,7 +57,7 @@ class Training:
                 self._share.write(batch)
             batch.clear()  # before a generator makes the next
         if not self.asleep:
-            self._call("capture")
+            self._call("resume")
         self._unwritten -= written
 
     def sleep(self, level: int) -> None:
@@ -66,6 +66,8 @@ class Training:
                 f"level must be 1, which keeps the weights, or 2, which drops them; not {level!r}"
             )
         self._require_idle("sleep")
+        if level == 1 and (shortage := self._call("host_shortage")):
+            raise RuntimeError(f"the weights cannot be kept: {shortage}. Level 2 drops them")
         self._scheduler.cache.forget()
         if level == 2:
             self._unwritten |= self._share.names.parameters
@@ -79,11 +81,13 @@ class Training:
         if not (wanted := wanted & self.asleep):
             _log.warning("wake_up has nothing to do: that is awake already")
             return
-        if shortage := self._call("shortage", wanted):
-            raise RuntimeError(f"the engine cannot wake: {shortage}. Free some, and call wake_up again")
-        self._call("wake", wanted)
-        if wanted == self.asleep:
-            self._call("capture")
+        last = wanted == self.asleep  # the cache is of no use before then, so it waits
+        if last or "weights" in wanted:
+            if shortage := self._call("gpu_shortage", last):
+                raise RuntimeError(f"the engine cannot wake: {shortage}. Free some, and call wake_up again")
+            self._call("wake_weights")
+        if last:
+            self._call("resume")
         self.asleep -= wanted
 
     def _call(self, method: str, *arguments: object) -> Any:

@@ -98,9 +98,12 @@ class Names:
         shape = held(dims[1]) // len(modules), dims[2]
         return [(f"{stack}.{e}.{x}.weight", shape) for e in Span.of(dims[0]).indices for x in modules]
 
+    def stored(self, keys: Iterable[str]) -> set[str]:
+        """The checkpoint's names for these keys."""
+        return {self._places[key].name if key in self._places else key for key in keys}
+
     def listed(self, keys: Iterable[str]) -> str:
-        """For a message: the checkpoint's names of these keys."""
-        first, *others = sorted({self._places[key].name if key in self._places else key for key in keys})
+        first, *others = sorted(self.stored(keys))
         return f"{first} and {len(others)} more" if others else first
 
     def batches(self, named: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

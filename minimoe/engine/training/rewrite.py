@@ -47,14 +47,14 @@ class _Given(Checkpoint):
         super().__init__(blueprint.folder, None, device)
         self._headers = blueprint.headers
         self._scratch_stream = None  # all of it is scratch
-        self._wide = any(t.is_floating_point() and t.dtype != torch.bfloat16 for t in tensors.values())
+        self._wide = names.stored(key for key in tensors if tensors[key].dtype != torch.bfloat16)
         self.names = names
         self.tensors = tensors
 
     def dtype(self, name: str) -> torch.dtype | None:
         """A float32 engine keeps a checkpoint's bf16 narrow, but must not round float32 to it."""
         stored = super().dtype(name)
-        return torch.float32 if stored == torch.bfloat16 and self._wide else stored
+        return torch.float32 if stored == torch.bfloat16 and name in self._wide else stored
 
     def fill(self, out: Tensor, shapes: Sequence[tuple[str, tuple[Dim, ...]]]) -> None:
         pieces = [piece for name, dims in shapes for piece in self.names.split(name, dims)]

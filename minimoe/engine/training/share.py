@@ -1,7 +1,7 @@
 """What each rank does with its own share of the model, when the weights change or the engine sleeps."""
 
 import gc
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 
 import torch
@@ -13,18 +13,20 @@ from minimoe.engine.device.runner import Runner
 from minimoe.engine.training.names import Names
 from minimoe.engine.training.rewrite import rewrite
 from minimoe.engine.training.sleep import Parked
+from minimoe.models.fit import host_bytes
 from minimoe.models.host_experts import HostDecoder
 
 _NO_CACHE = Capacity(pages=1, states=1, slots=1, length=1)
 
 
 class Share:
-    """All ranks get the same calls. Each call ends with the device idle."""
+    """All ranks get the same calls."""
 
     def __init__(self, runner: Runner, capacity: Capacity) -> None:
         self._runner = runner
         self._capacity = capacity
         self._graphed = bool(runner.graphs)
+        self._has_cache = True
         self._parked: Parked | None = None
         self._host = runner.model.host if isinstance(runner.model, HostDecoder) else None
 
@@ -48,7 +50,9 @@ class Share:
         runner = self._runner
         self._drop_graphs()
         self._drop_cached_experts()
-        runner.resize(_NO_CACHE)
+        if self._has_cache:
+            runner.resize(_NO_CACHE)
+            self._has_cache = False
         if runner.device.type == "cuda":
             self._parked = self._parked or Parked(runner.model, keep_matrices=level == 1)
             if level == 2:
@@ -56,36 +60,45 @@ class Share:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def shortage(self, tags: Collection[str]) -> str | None:
-        """Why these cannot wake on some rank, if they cannot."""
+    def host_shortage(self) -> str | None:
+        """Why level 1 cannot keep the weights, if it cannot."""
+        if self._runner.device.type != "cuda" or self._parked:
+            return None
+        return self._shortage(self._runner.model.nbytes, host_bytes(), "the host")
+
+    def gpu_shortage(self, with_cache: bool) -> str | None:
+        """Why the weights cannot wake, and the cache if wanted, if they cannot."""
         runner = self._runner
         if runner.device.type != "cuda":
             return None
-        needed = self._parked.nbytes if self._parked and "weights" in tags else 0
-        if "kv_cache" in tags:
+        needed = self._parked.nbytes if self._parked else 0
+        if with_cache:
             needed += self._capacity.pages * runner.layout.page_bytes
             needed += self._capacity.states * runner.layout.state_bytes
             needed += len(self._host.pool) if self._host else 0
         torch.cuda.empty_cache()  # a trainer's idle blocks belong to other streams
-        free = torch.cuda.mem_get_info()[0]
-        if self._any_rank(needed > free):
-            return f"each GPU needs {needed / GIB:.1f} GiB, and {runner.device} has {free / GIB:.1f} free"
-        return None
+        return self._shortage(needed, torch.cuda.mem_get_info()[0], str(runner.device))
 
-    def wake(self, tags: Collection[str]) -> None:
-        if self._parked and "weights" in tags:
+    def wake_weights(self) -> None:
+        if self._parked:
             self._parked.restore()
             self._parked = None
-        if "kv_cache" in tags:
-            self._runner.resize(self._capacity)
         self._wait()
 
-    def capture(self) -> None:
-        """Graphs hold addresses and a few numbers, so they are captured anew when those have changed."""
+    def resume(self) -> None:
+        """Make whatever steps lack. Graphs hold addresses and a few numbers, and go when those change."""
+        if not self._has_cache:
+            self._runner.resize(self._capacity)
+            self._has_cache = True
         if self._host:
             self._host.restore()
         if self._graphed and not self._runner.graphs:
             warmup.capture_graphs(self._runner)
+
+    def _shortage(self, needed: int, free: int, place: str) -> str | None:
+        if self._any_rank(needed > free):
+            return f"each rank needs {needed / GIB:.1f} GiB, and {place} has {free / GIB:.1f} free"
+        return None
 
     def _drop_cached_experts(self) -> None:
         if self._host:
