@@ -265,6 +265,8 @@ def load_reference(folder, dtype=torch.float32, device="cpu"):
     tensors = {
         name.replace(".language_model", ""): t for name, t in _dequantized(folder, dtype, device).items()
     }
+    next_layer = ("mtp.", f"model.layers.{values['num_hidden_layers']}.")
+    tensors = {name: t for name, t in tensors.items() if not name.startswith(next_layer)}
     if values["model_type"].endswith(("_text", "granitemoe")):
         _fuse_experts(tensors)
     config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)

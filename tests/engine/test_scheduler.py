@@ -3,13 +3,14 @@ from collections import defaultdict
 
 import pytest
 
+from minimoe.engine.outputs import Stats
 from minimoe.engine.params import SamplingParams
-from tests.engine.fake_runner import PAGE, VOCAB, FakeEngine, expected
+from tests.engine.fake_runner import PAGE, VOCAB, Drafts, FakeEngine, expected
 
 WINDOWS = [(None,), (6, None), (None, 1, 9), (8,)]
 
 
-def play(seed):
+def play(seed, drafts=None):
     """Run random traffic through a tiny engine, check every request, and return the engine's totals."""
     draw = random.Random(seed)
     windows = draw.choice(WINDOWS)
@@ -23,6 +24,7 @@ def play(seed):
         slots=min(budget, draw.choice([1, 3, 8])),
         caching=draw.random() < 0.8,
         overlap=draw.random() < 0.8,
+        drafts=drafts,
     )
     limit = min(engine.limits.max_model_len, 70)
     texts = [draw.choices(range(VOCAB), k=limit) for _ in range(2)]
@@ -44,6 +46,8 @@ def play(seed):
             tokens, states = expected(prompt, params.max_tokens, windows, request.seed, recurrent)
             stop = next((i + 1 for i, token in enumerate(tokens) if token in params.stop_token_ids), None)
             wanted[request.id] = prompt, params, tokens[:stop], "stop" if stop else "length", states
+            if drafts:
+                drafts.texts[request.seed] = prompt + tokens
             texts.append((prompt + tokens + texts[0])[:limit])
         if wanted and draw.random() < 0.04:
             aborted.add(victim := draw.choice(list(wanted)))
@@ -82,6 +86,18 @@ def test_under_random_traffic_each_request_gets_its_own_tokens_and_every_page_co
         assert sum(stats.cached_tokens for stats, recurrent in totals if recurrent == kind) > (
             500 if kind else 1000
         )
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_the_same_holds_with_drafts_that_are_often_right_and_often_wrong(on_device):
+    totals = [play(seed, Drafts(on_device, 0.3, seed)) for seed in range(on_device, 60, 2)]
+    assert sum(stats.preemptions for stats, _ in totals) > 10
+    for kind in (False, True):
+        sums = Stats(
+            *map(sum, zip(*(stats for stats, recurrent in totals if recurrent == kind), strict=True))
+        )
+        assert 0.3 < sums.accepted_tokens / sums.draft_tokens < 0.7 and sums.draft_tokens > 500
+        assert sums.cached_tokens
 
 
 def test_prefill_chunks_share_steps_with_decoding():

@@ -35,7 +35,7 @@ class DraftScheduler(Scheduler):
         super().__init__(*plain)
         self.drafter = drafter
         self.costs = costs
-        self._most = most  # drafts in a row
+        self.most = most  # drafts in a row
         self._limit = limit  # of a request's length
         self._on_device = drafter().on_device
         self._drafters: dict[Request, Drafter] = {}
@@ -128,7 +128,7 @@ class DraftScheduler(Scheduler):
             self._guess(request, [], self._room(request, request.computed + 1)) for request in requests
         ]
         depth = self.costs.depth(
-            [_offer(r, guess, self._most) for r, guess in zip(requests, guesses, strict=True)]
+            [_offer(r, guess, self.most) for r, guess in zip(requests, guesses, strict=True)]
         )
         if depth > 1 and not all(self._reserve(plan, row, depth - 1) for row in range(len(requests))):
             depth = 1
@@ -147,7 +147,7 @@ class DraftScheduler(Scheduler):
 
     def _room(self, request: Request, length: int) -> int:
         """How many drafts may follow `length` tokens. None with a constraint, which cannot be undone."""
-        return 0 if request.constraint else min(self._most, request.last_computed - length)
+        return 0 if request.constraint else min(self.most, request.last_computed - length)
 
     def _longest(self, plan: Round, row: int) -> int:
         """The most tokens that a row can have in the cache after the step."""

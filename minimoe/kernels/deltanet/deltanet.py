@@ -88,7 +88,8 @@ def gated_delta(
     _check_net(net, x)
     drafting = plan.accepted is not None
     size = net.state_size + (plan.row_tokens - 1) * net.draft_size
-    size = max(size, states.shape[-1]) if drafting else size  # an earlier step may have had more drafts
+    if drafting and states.ndim == 2:
+        size = max(size, states.shape[1])  # an earlier step may have had more drafts
     check("states", states, torch.float32, (None, size), device, strided=True, aligned=True)
     require(plan.starts.device == device, f"plan must be made on {device}, not on {plan.starts.device}")
     divert_cpu(x)
