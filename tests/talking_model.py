@@ -26,6 +26,7 @@ class _Script:
         self.ids = list(ids)
 
     def fill_mask(self, out):
+        out[:] = 0
         out.view("uint32")[self.ids[0] // 32] = 1 << self.ids[0] % 32  # past the end, the request fails
         return True
 
