@@ -1,9 +1,13 @@
+import os
 import signal
 
 import pytest
 
 # A shell's background job ignores SIGINT, and so would its children, which the tests of Ctrl-C cannot have.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    # Torch's threads spin while they wait, so more of them than cores make small models many times slower.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // workers)))
 
 
 def pytest_collection_modifyitems(items):
