@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import Namespace
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tqdm import tqdm
 
@@ -57,11 +57,11 @@ def _batch_writer(session: Session, args: Namespace, url: object, body: dict[str
     from minimoe.server.app import POST_ROUTES
     from minimoe.server.errors import ApiError, bad_request
 
-    routes = {path: (schema, writer) for path, _, schema, writer in POST_ROUTES if isinstance(writer, type)}
+    routes = [path for path, (*_, writer) in POST_ROUTES.items() if isinstance(writer, type)]
     url = url or ("/v1/completions" if "prompt" in body else "/v1/chat/completions")
     if not isinstance(url, str) or url not in routes:
         raise ValueError(f'"url" must be one of {", ".join(routes)}, not {url!r}')
-    schema, writer = routes[url]
+    _, schema, writer = POST_ROUTES[url]
     flags = flag_settings(args)
     if args.reasoning_effort:
         flags["reasoning_effort"] = args.reasoning_effort
@@ -75,10 +75,10 @@ def _batch_writer(session: Session, args: Namespace, url: object, body: dict[str
             raise ValueError('--system needs a body with "messages"')
         given["messages"] = with_system(given["messages"], args.system)
     jobs = session.jobs
-    model = ServedModel(args.model, jobs.tokenizer_for("a batch line"), jobs.limits, session.defaults)
-    model.template_defaults = jobs.template_defaults
+    tokenizer = jobs.tokenizer_for("a batch line")
+    model = ServedModel([args.model], tokenizer, jobs.limits, session.defaults, jobs.template_defaults)
     try:
-        return writer(model, schema.model_validate(given))
+        return cast("Writer", writer(model, schema.model_validate(given)))
     except ValueError as error:
         raise ValueError(bad_request(error).message) from None
     except ApiError as error:

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -16,7 +16,6 @@ _log = logging.getLogger("minimoe")
 _CACHE_DTYPES = {"bfloat16": "auto", "fp8_e4m3": "fp8"}
 _DTYPES = {"bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _FLOAT16 = ("float16", "half", "fp16")
-_LENGTHS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
 _MULTIPLES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
@@ -27,10 +26,7 @@ def translate(options: Mapping[str, Any]) -> tuple[ModelSource, EngineOptions]:
         for name, value in options.items()
         if value is not None
     }
-    spellings: dict[str, Any] = {"device": str, "dtype": _dtype} | dict.fromkeys(_LENGTHS, _length)
-    given |= {name: spell(given[name]) for name, spell in spellings.items() if name in given}
-    if "kv_cache_dtype" in given:
-        given["kv_cache_dtype"] = _CACHE_DTYPES.get(str(given["kv_cache_dtype"]), given["kv_cache_dtype"])
+    given |= {name: spell(given[name]) for name, spell in _SPELLINGS.items() if name in given}
     if rope := {name: given.pop(name) for name in ("rope_scaling", "rope_theta") if name in given}:
         given["hf_overrides"] = {**given.get("hf_overrides", {}), **rope}
     quantization = given.pop("quantization", None)
@@ -94,3 +90,12 @@ def _length(length: object) -> object:
         re.fullmatch(r"(\d+|\d+\.\d+(?=\D))([kKmM]?)", length.strip()) if isinstance(length, str) else None
     )
     return round(float(found[1]) * _MULTIPLES[found[2]]) if found else length
+
+
+_SPELLINGS: dict[str, Callable[[Any], Any]] = {
+    "device": str,
+    "dtype": _dtype,
+    "kv_cache_dtype": lambda name: _CACHE_DTYPES.get(str(name), name),
+    "generation_config": lambda place: None if place == "vllm" else place,
+    **dict.fromkeys(("max_model_len", "max_num_batched_tokens", "kv_cache_tokens"), _length),
+}

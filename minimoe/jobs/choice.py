@@ -1,10 +1,9 @@
 """One sequence of a job: its tokens, turned into the pieces of a reply."""
 
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from itertools import compress, groupby
-from operator import itemgetter
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
@@ -160,10 +159,3 @@ def join_pieces(pieces: Iterable[Piece]) -> tuple[str, str, list[tuple[str | Non
             texts[kind].append(text)
     joined = [(name, "".join(parts)) for name, parts in calls]
     return "".join(texts["reasoning"]), "".join(texts["content"]), joined
-
-
-def runs(pieces: list[Piece]) -> Iterator[Piece]:
-    """The pieces in their order, with neighbours of one kind joined. Each call stays a piece of its own."""
-    for kind, run in groupby(pieces, itemgetter(0)):
-        texts = [text for _, text in run]
-        yield from ((kind, text) for text in (texts if kind == "call" else ["".join(texts)]))

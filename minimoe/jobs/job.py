@@ -49,6 +49,15 @@ class Job:
         later = replace(self.params, prompt_logprobs=None) if self.shares_scores else self.params
         return Submit(first_id, [prompt.ids for prompt in self.prompts], self.params, later, grammar, client)
 
+    def token_counts(self) -> tuple[int, int, int, int]:
+        """Prompt, cached, generated and reasoning tokens. A prompt counts once, whatever `n` is."""
+        return (
+            sum(len(prompt.ids) for prompt in self.prompts),
+            sum(prompt.cached_tokens for prompt in self.prompts),
+            sum(choice.generated for choice in self.choices),
+            sum(choice.reasoning_tokens for choice in self.choices),
+        )
+
     @property
     def shares_scores(self) -> bool:
         return self.params.n > 1 and self.params.prompt_logprobs is not None

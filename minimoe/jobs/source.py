@@ -7,11 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from minimoe.checkpoint.files import resolve
+from minimoe.checkpoint.files import CheckpointError, read_json, resolve
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
-from minimoe.text.defaults import SAMPLING_DEFAULTS, sampling_defaults
 from minimoe.text.tokenizer import Tokenizer
+
+_RECOMMENDED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class ModelSource:
     tokenizer_revision: str | None = None
     chat_template: str | None = None  # a file, or the template itself
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    generation_config: str = "auto"  # or "vllm" for none, or a folder that holds one
+    generation_config: str | None = "auto"  # a folder or Hub name that holds one; "auto": the model's
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
@@ -61,18 +62,32 @@ class ModelSource:
         return Tokenizer(folder, self.chat_template and read_template(self.chat_template))
 
     def sampling_defaults(self) -> dict[str, Any]:
+        """The `SamplingParams` fields that `generation_config.json` sets, for when the user does not."""
         overrides = self.override_generation_config
-        if unknown := overrides.keys() - set(SAMPLING_DEFAULTS):
+        if unknown := overrides.keys() - set(_RECOMMENDED):
             raise ValueError(
-                f"override_generation_config takes {', '.join(SAMPLING_DEFAULTS)}, not {min(unknown)}"
+                f"override_generation_config takes {', '.join(_RECOMMENDED)}, not {min(unknown)}"
             )
         SamplingParams(**overrides)
-        if self.generation_config == "vllm":
+        if self.generation_config is None:
             return dict(overrides)
         folder = self.folder
         if self.generation_config != "auto":
             folder = resolve(self.generation_config, weights=False, needs="generation_config.json")
-        return {**sampling_defaults(folder), **overrides}
+        return {**recommended_sampling(folder), **overrides}
+
+
+def recommended_sampling(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    config = read_json(path) if path.is_file() else {}
+    defaults = {name: config[name] for name in _RECOMMENDED if config.get(name) is not None}
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        SamplingParams(**defaults)
+    except ValueError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+    return defaults
 
 
 def read_template(template: str) -> str:

@@ -1,14 +1,17 @@
-"""Each request's id, its line in the log, and its count. None of its text is logged."""
+"""Each request's key, its id, its line in the log, and its count. None of its text is logged."""
 
+import hmac
 import logging
 import re
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
+from hashlib import sha256
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from minimoe.jobs.job import Job
 from minimoe.server.apis.writer import new_id
+from minimoe.server.errors import ApiError
 from minimoe.server.metrics import Metrics
 
 JOB = "minimoe.job"  # the key in a request's scope under which its route leaves the job
@@ -29,8 +32,6 @@ class Access:
         self._logs = logs
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
         start = time.monotonic()
         given = dict(scope["headers"]).get(b"x-request-id", b"")
         request_id = given if _PLAIN_ID.fullmatch(given) else new_id("req_").encode()
@@ -47,23 +48,29 @@ class Access:
             await self._app(scope, receive, send_with_id)
         finally:
             # A client may make up any path or method, and each would be a new series.
-            path = (
-                scope["path"]
-                if scope["path"] in self._paths
-                else getattr(scope.get("route"), "path", "other")
-            )
+            path = scope["path"]
+            if path not in self._paths:
+                path = getattr(scope.get("route"), "path", "other")
             method = scope["method"] if scope["method"] in _METHODS else "other"
             self._metrics.responses[method, path, status] += 1
             if self._logs and not (path in _POLLED and status == 200):
-                line = (
-                    f"{method} {path} {status} in {time.monotonic() - start:.2f} s, id {request_id.decode()}"
-                )
-                _log.info("%s%s", line, _summary(scope[JOB]) if JOB in scope else "")
+                timing = f"{method} {path} {status} in {time.monotonic() - start:.2f} s"
+                _log.info("%s, id %s%s", timing, request_id.decode(), _summary(scope.get(JOB)))
 
 
-def _summary(job: Job) -> str:
-    prompt = sum(len(prompt.ids) for prompt in job.prompts)
-    cached = sum(prompt.cached_tokens for prompt in job.prompts)
-    generated = sum(choice.generated for choice in job.choices)
+def _summary(job: Job | None) -> str:
+    if job is None:
+        return ""
+    prompt, cached, generated, _ = job.token_counts()
     ends = ", ".join(sorted({choice.finish_reason or "abort" for choice in job.choices}))
     return f": {prompt} prompt tokens ({cached} cached), {generated} generated, {ends}"
+
+
+def check_key(headers: dict[bytes, bytes], keys: Sequence[str]) -> None:
+    scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+    for given in bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""):
+        digest = sha256(given.strip()).digest()  # so that the time tells nothing of the key's length
+        if any(hmac.compare_digest(digest, sha256(key.encode()).digest()) for key in keys):
+            return
+    message = "this server needs its API key, in the header Authorization: Bearer KEY, or x-api-key: KEY"
+    raise ApiError(401, message, "invalid_api_key")

@@ -1,24 +1,22 @@
-"""The routes."""
+"""The routes. FastAPI serves those that only read, and describes them all."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
-from functools import partial
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from fastapi import FastAPI
-from fastapi.routing import APIRoute
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from minimoe import __version__
 from minimoe.server import page
-from minimoe.server.access import JOB, Access
+from minimoe.server.access import JOB, Access, check_key
 from minimoe.server.apis import tokens
 from minimoe.server.apis.messages.schema import CountRequest, MessagesRequest
 from minimoe.server.apis.messages.translation import count_tokens
@@ -30,50 +28,44 @@ from minimoe.server.apis.responses.schema import ResponsesRequest
 from minimoe.server.apis.responses.writer import ResponsesWriter
 from minimoe.server.apis.schema import Schema
 from minimoe.server.apis.writer import Writer
-from minimoe.server.auth import RequireKey
 from minimoe.server.delivery import deliver
 from minimoe.server.dispatch import Dispatcher
 from minimoe.server.errors import ApiError
 from minimoe.server.intake import Client, Intake
-from minimoe.server.process.link import EngineProcess
 
 Prepare = Callable[[ServedModel, Any], Writer | bytes]  # makes of a body the reply, or the writer of one
 
-POST_ROUTES: Sequence[tuple[str, str, type[Schema], Prepare]] = (
-    ("/v1/chat/completions", "chat_completion", ChatRequest, ChatWriter),
-    ("/v1/completions", "completion", CompletionRequest, CompletionWriter),
-    ("/v1/responses", "response", ResponsesRequest, ResponsesWriter),
-    ("/v1/messages", "message", MessagesRequest, MessageWriter),
-    ("/v1/messages/count_tokens", "count_tokens", CountRequest, count_tokens),
-    ("/tokenize", "tokenize", tokens.TokenizeRequest, tokens.tokenize),
-    ("/detokenize", "detokenize", tokens.DetokenizeRequest, tokens.detokenize),
-)
+POST_ROUTES: dict[str, tuple[str, type[Schema], Prepare]] = {
+    "/v1/chat/completions": ("chat_completion", ChatRequest, ChatWriter),
+    "/v1/completions": ("completion", CompletionRequest, CompletionWriter),
+    "/v1/responses": ("response", ResponsesRequest, ResponsesWriter),
+    "/v1/messages": ("message", MessagesRequest, MessageWriter),
+    "/v1/messages/count_tokens": ("count_tokens", CountRequest, count_tokens),
+    "/tokenize": ("tokenize", tokens.TokenizeRequest, tokens.tokenize),
+    "/detokenize": ("detokenize", tokens.DetokenizeRequest, tokens.detokenize),
+}
 
 
 def create_app(
     model: ServedModel,
-    engine: EngineProcess,
-    api_key: str | Sequence[str] = (),
+    dispatcher: Dispatcher,
+    api_key: Sequence[str] = (),
     allowed_origins: Sequence[str] = (),
     public_metrics: bool = False,
     logs_requests: bool = True,
-) -> FastAPI:
-    dispatcher = Dispatcher(engine)
-    dispatcher.metrics.model_name = model.name
+) -> ASGIApp:
     intake = Intake()
+    api = _fastapi_app(model, dispatcher)
+    open_paths = {"/health", *page.FILES} | ({"/metrics"} if public_metrics else set())
 
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        await dispatcher.connect()
-        yield
-
-    async def post(body: type[Schema], prepare: Prepare, scope: Scope, receive: Receive, send: Send) -> None:
+    async def post(scope: Scope, receive: Receive, send: Send) -> None:
         """Plain ASGI, since FastAPI would read a body of any size, and check it on the event loop."""
         arrived = time.monotonic()
+        _, schema, prepare = POST_ROUTES[scope["path"]]
         if isinstance(prepare, type):  # a writer, which will need the engine
             dispatcher.check_room()
         client = Client(receive)
-        reply = await intake.read(scope, client, lambda fields: prepare(model, body.model_validate(fields)))
+        reply = await intake.read(scope, client, lambda fields: prepare(model, schema.model_validate(fields)))
         if isinstance(reply, bytes):
             return await Response(reply, media_type="application/json")(scope, receive, send)
         scope[JOB] = reply.job
@@ -82,85 +74,75 @@ def create_app(
         generation = dispatcher.start(reply.job, grammar, reply.streams, arrived, client.weight)
         await deliver(dispatcher, generation, reply, client, send)
 
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        try:
+            if api_key and path not in open_paths:
+                check_key(dict(scope["headers"]), api_key)
+            await (post if scope["method"] == "POST" and path in POST_ROUTES else api)(scope, receive, send)
+        except ApiError as error:
+            await error.response(path)(scope, receive, send)
+
+    app: ASGIApp = route
+    if allowed_origins:  # outside the key's check, since a browser's preflight has no key
+        app = CORSMiddleware(app, allowed_origins, ["*"], ["*"], expose_headers=["X-Request-Id"])
+    paths = {route.path for route in api.routes if isinstance(route, Route)}
+    return Access(ServerErrorMiddleware(app, _error_response), dispatcher.metrics, paths, logs_requests)
+
+
+def _fastapi_app(model: ServedModel, dispatcher: Dispatcher) -> FastAPI:
     app = FastAPI(
         title="minimoe",
         version="1",
-        lifespan=lifespan,
         openapi_url=None,  # its own pages load scripts from another site
         responses={"4XX": {"description": "Refused: the body says why"}},
         generate_unique_id_function=lambda route: route.name,
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _error_response),
     )
-    for path, name, schema, prepare in POST_ROUTES:
-        app.add_api_route(path, _taking(schema), methods=["POST"], name=name)
-        cast(APIRoute, app.routes[-1]).app = partial(post, schema, prepare)
-    _add_get_routes(app, model, dispatcher)
-    app.state.dispatcher = dispatcher
-    for kind in (ApiError, HTTPException, Exception):
-        app.add_exception_handler(kind, _error_response)
-    if api_key:
-        app.add_middleware(RequireKey, keys=api_key, also_open=["/metrics"] if public_metrics else [])
-    if allowed_origins:  # outside the key's check, since a browser's preflight has no key
-        app.add_middleware(
-            CORSMiddleware,
-            allowed_origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=["X-Request-Id"],
-        )
-    paths = {route.path for route in app.routes if isinstance(route, Route)}
-    app.middleware_stack = Access(app.build_middleware_stack(), dispatcher.metrics, paths, logs_requests)
-    return app
+    for path, (name, schema, _) in POST_ROUTES.items():
 
+        def described(body: schema) -> None: ...  # type: ignore[valid-type]
 
-def _taking(schema: type[Schema]) -> Callable[..., None]:
-    """An endpoint from which FastAPI describes a route in /openapi.json. It is never called."""
+        app.post(path, name=name)(described)
 
-    def endpoint(body: schema) -> None: ...  # type: ignore[valid-type]
+    def get(path: str, listed: bool = True) -> Callable[[Any], Any]:
+        """Health checks often ask with HEAD, which FastAPI does not add."""
+        head = app.head(path, include_in_schema=False)
+        return lambda endpoint: head(app.get(path, include_in_schema=listed)(endpoint))
 
-    return endpoint
-
-
-def _add_get_routes(app: FastAPI, model: ServedModel, dispatcher: Dispatcher) -> None:
     card = {"object": "model", "created": int(time.time()), "owned_by": "minimoe"}
     card["max_model_len"] = model.limits.max_model_len
 
-    @app.get("/v1/models")
+    @get("/v1/models")
     async def list_models() -> Response:
-        cards = [{"id": name, **card} for name in (model.name, *model.aliases)]
-        return JSONResponse({"object": "list", "data": cards})
+        return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in model.names]})
 
-    @app.get("/v1/models/{name:path}")
+    @get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         model.check_name(name)
         return JSONResponse({"id": name or model.name, **card})
 
-    @app.get("/openapi.json", include_in_schema=False)
+    @get("/openapi.json", listed=False)
     def describe() -> Response:  # not async, so on a thread: the first call takes a second
         return JSONResponse(app.openapi())
 
-    @app.get("/version")
+    @get("/version")
     async def version() -> Response:
         return JSONResponse({"version": __version__})
 
-    @app.get("/health")
+    @get("/health")
     async def health() -> Response:
         if dispatcher.failure:
             raise ApiError(503, dispatcher.failure)
         return JSONResponse({"status": "ok"})
 
-    @app.get("/metrics")
+    @get("/metrics")
     async def metrics() -> Response:
-        return Response(dispatcher.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(dispatcher.metrics), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/")
-    async def chat_page() -> Response:
-        return page.response("index.html")
-
-    app.routes.extend(page.file_routes())
-
-    for route in list(app.routes):  # health checks often ask with HEAD, which FastAPI does not add
-        if isinstance(route, APIRoute) and route.methods == {"GET"}:
-            app.head(route.path, include_in_schema=False)(route.endpoint)
+    for path in page.FILES:
+        get(path, listed=path == "/")(page.chat_page)
+    return app
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -169,7 +151,6 @@ async def _error_response(request: Request, error: Exception) -> Response:
         return error.response(path)
     if not isinstance(error, HTTPException):
         return ApiError(500, "the server failed on this request: its log has the cause").response(path)
-    message = f"{error.detail}: {request.method} {path}"
-    response = ApiError(error.status_code, message).response(path)
+    response = ApiError(error.status_code, f"{error.detail}: {request.method} {path}").response(path)
     response.headers.update(error.headers or {})
     return response

@@ -22,8 +22,10 @@ from minimoe.server.process.wire import Abort
 log = logging.getLogger("minimoe")
 
 _TOKEN_BYTES = 160  # about what a token's id and its piece of text take, as Python's objects
-_PROMPT_TOKEN_BYTES = 40
+_PROMPT_TOKEN_BYTES = 16  # its id, here and in the engine, and its text
 _AUDIT_SECONDS = 1
+# A grammar may prove too complex, or a mask leave no token, only as it is used.
+_CLIENTS_FAULTS = ("the output constraint failed", "the schema or pattern cannot be enforced")
 
 
 class Generation:
@@ -90,13 +92,13 @@ def _score_bytes(alternatives: int | None) -> int:
 
 
 class Dispatcher:
-    def __init__(self, engine: EngineProcess) -> None:
+    def __init__(self, engine: EngineProcess, model_name: str) -> None:
         self._engine = engine
         self._open: dict[int, tuple[Generation, Choice]] = {}
         self._generations: set[Generation] = set()  # also those that are finished, but not yet sent
         self._held_bytes = 0  # as of the last audit, with what has started since
         self._next_id = 0
-        self.metrics = Metrics()
+        self.metrics = Metrics(model_name)
         self.failure: str | None = None  # why no more requests are taken
 
     async def connect(self) -> None:
@@ -166,8 +168,9 @@ class Dispatcher:
                     self.end(generation, ApiError(500, "the server failed to read the model's reply"))
 
     def _deliver(self, generation: Generation, choice: Choice, output: Output, now: float) -> None:
-        if output.finish_reason == "error":  # a grammar may prove too complex only as it is used
-            raise ApiError(400 if generation.job.build_grammar else 500, output.error or "the engine failed")
+        if output.finish_reason == "error":
+            error = output.error or "the engine failed"
+            raise ApiError(400 if error.startswith(_CLIENTS_FAULTS) else 500, error)
         self.metrics.token(generation.timing, choice, output, now)
         choice.add(output)
         generation.unsent_tokens += len(output.token_ids)

@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from types import FrameType
 
 import uvicorn
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 
 from minimoe import __version__
 from minimoe.engine.options import EngineOptions
@@ -60,7 +60,7 @@ def serve(
     keys = [api_key] if isinstance(api_key, str) else api_key or ()
     if any(not key or key != key.strip() for key in keys):
         raise ValueError("the API key is empty, or has white space around it")
-    name, *aliases = served_model_name or [source.model]
+    names = served_model_name or [source.model]
     log.info("minimoe %s", __version__)
     with _bind(host, port) as listener:  # first, so that a taken port costs no wait for the model
         address, port = listener.getsockname()[:2]
@@ -72,11 +72,13 @@ def serve(
         with closing(EngineProcess(source.for_engine(options), options, engine_timeout)) as engine:
             source.check(options)  # imports torch, while the engine starts
             tokenizer = source.load_tokenizer()
-            served = ServedModel(name, tokenizer, engine.wait_until_ready(tokenizer), defaults)
-            served.aliases = aliases
-            served.template_defaults = source.default_chat_template_kwargs
-            app = create_app(served, engine, keys, allowed_origins, public_metrics, not disable_log_requests)
-            server = Server(app, shutdown_timeout, not disable_log_stats)
+            limits = engine.wait_until_ready(tokenizer)
+            served = ServedModel(names, tokenizer, limits, defaults, source.default_chat_template_kwargs)
+            dispatcher = Dispatcher(engine, served.name)
+            app = create_app(
+                served, dispatcher, keys, allowed_origins, public_metrics, not disable_log_requests
+            )
+            server = Server(app, dispatcher, shutdown_timeout, not disable_log_stats)
             _raise_file_limit()
             keep_releasing_memory()
             gc.freeze()  # or a full collection would pause every stream to walk the libraries
@@ -91,13 +93,15 @@ def serve(
 class Server(uvicorn.Server):
     """Gives open requests until a deadline when it is told to stop, and stops when the engine fails."""
 
-    def __init__(self, app: Starlette, shutdown_timeout: float, logs_throughput: bool = True) -> None:
+    def __init__(
+        self, app: ASGIApp, dispatcher: Dispatcher, shutdown_timeout: float, logs_stats: bool
+    ) -> None:
         config = uvicorn.Config(
             app,
             loop="asyncio",  # uvloop accepts one connection a turn, and under load a turn is a whole step
             http=Connection,
             ws="none",
-            lifespan="on",
+            lifespan="off",
             log_level="warning",
             access_log=False,
             server_header=False,
@@ -106,12 +110,13 @@ class Server(uvicorn.Server):
             timeout_keep_alive=bounds.IDLE_SECONDS,
         )
         super().__init__(config)
-        self._dispatcher: Dispatcher = app.state.dispatcher
+        self._dispatcher = dispatcher
         self._shutdown_timeout = shutdown_timeout
-        self._logs_throughput = logs_throughput
+        self._logs_stats = logs_stats
         self.greeting: str | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._dispatcher.connect()
         await super().startup(sockets)
         if self.greeting:
             log.info("%s", self.greeting)
@@ -121,7 +126,7 @@ class Server(uvicorn.Server):
             self._shutdown_timeout = 0
             await asyncio.sleep(_FAREWELL_SECONDS)  # /health names the cause meanwhile
             return True
-        due = self._logs_throughput and counter % _THROUGHPUT_TICKS == 0
+        due = self._logs_stats and counter % _THROUGHPUT_TICKS == 0
         if due and (line := self._dispatcher.metrics.throughput()):
             log.info("%s", line)
         return await super().on_tick(counter)

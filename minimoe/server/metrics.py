@@ -3,32 +3,22 @@
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
+from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client import Metric, ProcessCollector
 from prometheus_client.registry import Collector
 
 from minimoe.engine.outputs import Output, Stats
 from minimoe.jobs.choice import Choice
 
+Labels = dict[str, str]
+
 _SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2, 5)]  # 1 ms to 500 s
 _TOKENS = [float(step * 10**power) for power in range(6) for step in (1, 2, 5)]
 _PAGE_TOKENS = 16  # `kernels.PAGE_SIZE`, which would import torch
-# For each of our series, vLLM's names. Two names are its present one and the one that older routers read.
-_VLLM_NAMES = {
-    "sequences_running": ["num_requests_running"],
-    "sequences_waiting": ["num_requests_waiting"],
-    "cache_usage_ratio": ["kv_cache_usage_perc", "gpu_cache_usage_perc"],
-    "cache_hit_ratio": ["gpu_prefix_cache_hit_rate"],
-    "prompt_tokens": ["prompt_tokens", "prefix_cache_queries"],
-    "cached_tokens": ["prefix_cache_hits", "prompt_tokens_cached"],
-    "generated_tokens": ["generation_tokens"],
-    "preemptions": ["num_preemptions"],
-    "time_to_first_token_seconds": ["time_to_first_token_seconds"],
-    "time_between_tokens_seconds": ["inter_token_latency_seconds", "time_per_output_token_seconds"],
-}
+_VLLM_ENDINGS = ("stop", "length", "abort", "error")
 _PER_SEQUENCE = {  # these have only vLLM's names
     "e2e_request_latency_seconds": "From a request's arrival to a sequence's end",
     "request_queue_time_seconds": "From reaching the engine to the first step",
@@ -54,11 +44,11 @@ class Histogram:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
 
-    def family(self, name: str, meaning: str, labels: dict[str, str]) -> Metric:
-        family = HistogramMetricFamily(name, meaning, labels=list(labels))
-        buckets = list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True))
-        family.add_metric(list(labels.values()), buckets, self._sum)
-        return family
+    def add_to(self, family: Metric, labels: Labels) -> None:
+        for bound, count in zip([*self._bounds, "+Inf"], accumulate(self._counts), strict=True):
+            family.add_sample(f"{family.name}_bucket", labels | {"le": str(bound)}, count)
+        family.add_sample(f"{family.name}_count", labels, sum(self._counts))
+        family.add_sample(f"{family.name}_sum", labels, self._sum)
 
 
 class Timing:
@@ -72,8 +62,8 @@ class Timing:
 
 
 class Metrics(Collector):
-    def __init__(self) -> None:
-        self.model_name = ""
+    def __init__(self, model_name: str) -> None:
+        self._vllm_labels = {"model_name": model_name, "engine": "0"}
         self.stats = Stats()
         self.finished: Counter[str] = Counter()
         self.responses: Counter[tuple[str, str, int]] = Counter()  # by method, route and status
@@ -83,9 +73,7 @@ class Metrics(Collector):
             name: Histogram(_SECONDS if "seconds" in name else _TOKENS) for name in _PER_SEQUENCE
         }
         self._reported = time.monotonic(), self.stats
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._process = ProcessCollector(registry=None)
 
     def token(self, timing: Timing, choice: Choice, output: Output, now: float) -> None:
         """Time an output, before the choice takes it."""
@@ -128,81 +116,62 @@ class Metrics(Collector):
             f"cache {stats.pages_used / (stats.pages_total or 1):.0%} full"
         )
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
-
     def collect(self) -> Iterator[Metric]:
-        vllm = {"model_name": self.model_name, "engine": "0"}
-        for name, meaning, kind, value in self._series():
-            yield _family(f"minimoe_{name}", meaning, kind, {}, value)
-            for other in _VLLM_NAMES.get(name, ()):
-                yield _family(f"vllm:{other}", meaning, kind, vllm, value)
+        vllm = self._vllm_labels
+        for name, meaning, value, *vllm_names in self._series():
+            yield _family(f"minimoe_{name}", meaning, [({}, value)])
+            yield from (_family(f"vllm:{other}", meaning, [(vllm, value)]) for other in vllm_names)
         for name, histogram in self._sequences.items():
-            yield histogram.family(f"vllm:{name}", _PER_SEQUENCE[name], vllm)
+            yield _family(f"vllm:{name}", _PER_SEQUENCE[name], [(vllm, histogram)])
         sizes = {"block_size": str(_PAGE_TOKENS), "num_gpu_blocks": str(self.stats.pages_total)}
-        yield _family("vllm:cache_config_info", "The cache's size", GaugeMetricFamily, vllm | sizes, 1)
-        yield from self._endings(vllm)
+        yield _family("vllm:cache_config_info", "The cache's size", [(vllm | sizes, 1)])
 
-    def _series(self) -> Iterator[tuple[str, str, type, float | Histogram]]:
+        ended = [({"reason": reason}, count) for reason, count in self.finished.items()]
+        yield _family("minimoe_sequences_finished_total", "Sequences ended", ended)
+        counts = self.finished + Counter(stop=self.finished["tool_calls"])
+        ended = [(vllm | {"finished_reason": each}, counts[each]) for each in _VLLM_ENDINGS]
+        yield _family("vllm:request_success_total", "Sequences ended", ended)
+        answered = [
+            ({"method": method, "handler": route, "status": f"{code // 100}xx", "code": str(code)}, count)
+            for (method, route, code), count in self.responses.items()
+        ]
+        yield _family("http_requests_total", "Requests answered", answered)
+        yield from self._process.collect()
+
+    def _series(self) -> Iterator[tuple[Any, ...]]:
+        """Our name, the meaning, the value, and vLLM's names: its present one, and any that routers read."""
         stats = self.stats
-        gauge, counter, histogram = GaugeMetricFamily, CounterMetricFamily, HistogramMetricFamily
-        yield "sequences_running", "Sequences that hold a slot", gauge, stats.running
-        yield "sequences_waiting", "Sequences in the queue", gauge, stats.waiting
-        yield "cache_pages_used", "Cache pages that sequences hold", gauge, stats.pages_used
-        yield (
-            "cache_usage_ratio",
-            "The share of pages held",
-            gauge,
-            stats.pages_used / (stats.pages_total or 1),
-        )
-        yield (
-            "cache_hit_ratio",
-            "Cached over prompt tokens",
-            gauge,
-            stats.cached_tokens / (stats.prompt_tokens or 1),
-        )
-        yield "prompt_tokens", "Prompt tokens taken", counter, stats.prompt_tokens
-        yield "cached_tokens", "Prompt tokens found in the prefix cache", counter, stats.cached_tokens
-        yield "generated_tokens", "Tokens generated", counter, stats.generated_tokens
-        yield "preemptions", "Times that a sequence gave up its pages", counter, stats.preemptions
+        usage = stats.pages_used / (stats.pages_total or 1)
+        prompt = stats.prompt_tokens
+        cached = stats.cached_tokens
+        yield "sequences_running", "Sequences that hold a slot", stats.running, "num_requests_running"
+        yield "sequences_waiting", "Sequences in the queue", stats.waiting, "num_requests_waiting"
+        yield "cache_pages_used", "Cache pages that sequences hold", stats.pages_used
+        yield "cache_usage_ratio", "Pages held, of all", usage, "kv_cache_usage_perc", "gpu_cache_usage_perc"
+        yield "cache_hit_ratio", "Cached over prompt", cached / (prompt or 1), "gpu_prefix_cache_hit_rate"
+        queries = "prompt_tokens_total", "prefix_cache_queries_total"
+        yield "prompt_tokens_total", "Prompt tokens taken", prompt, *queries
+        hits = "prefix_cache_hits_total", "prompt_tokens_cached_total"
+        yield "cached_tokens_total", "Prompt tokens found in the prefix cache", cached, *hits
+        yield "generated_tokens_total", "Tokens generated", stats.generated_tokens, "generation_tokens_total"
+        yield "preemptions_total", "Sequences that gave up pages", stats.preemptions, "num_preemptions_total"
+        first = "time_to_first_token_seconds"
+        yield first, "From a request's arrival to its first token", self._first_token, first
+        between = "inter_token_latency_seconds", "time_per_output_token_seconds"
+        yield "time_between_tokens_seconds", "From one token to the next", self._between_tokens, *between
         needed = stats.expert_hits + stats.expert_misses
-        yield "expert_hits", "Host experts that a step found on the GPU", counter, stats.expert_hits
-        yield "expert_misses", "Host experts that a step fetched", counter, stats.expert_misses
-        yield "expert_hit_ratio", "Hits over host experts needed", gauge, stats.expert_hits / (needed or 1)
-        yield (
-            "time_to_first_token_seconds",
-            "From a request's arrival to its first token",
-            histogram,
-            self._first_token,
-        )
-        yield (
-            "time_between_tokens_seconds",
-            "From one token of a sequence to its next",
-            histogram,
-            self._between_tokens,
-        )
-
-    def _endings(self, vllm: dict[str, str]) -> Iterator[Metric]:
-        own = CounterMetricFamily("minimoe_sequences_finished", "Sequences ended", labels=["reason"])
-        for reason, count in self.finished.items():
-            own.add_metric([reason], count)
-        success = CounterMetricFamily(
-            "vllm:request_success", "Sequences ended", labels=[*vllm, "finished_reason"]
-        )
-        for reason in "stop", "length", "abort", "error":
-            count = self.finished[reason] + (self.finished["tool_calls"] if reason == "stop" else 0)
-            success.add_metric([*vllm.values(), reason], count)
-        http = CounterMetricFamily(
-            "http_requests", "Requests answered", labels=["method", "handler", "status", "code"]
-        )
-        for (method, route, code), count in self.responses.items():
-            http.add_metric([method, route, f"{code // 100}xx", str(code)], count)
-        yield from (own, success, http)
+        yield "expert_hits_total", "Host experts that a step found on the GPU", stats.expert_hits
+        yield "expert_misses_total", "Host experts that a step fetched", stats.expert_misses
+        yield "expert_hit_ratio", "Hits over host experts needed", stats.expert_hits / (needed or 1)
 
 
-def _family(name: str, meaning: str, kind: type, labels: dict[str, str], value: float | Histogram) -> Metric:
-    if isinstance(value, Histogram):
-        return value.family(name, meaning, labels)
-    family = kind(name, meaning, labels=list(labels))
-    family.add_metric(list(labels.values()), value)
+def _family(name: str, meaning: str, samples: Iterable[tuple[Labels, float | Histogram]]) -> Metric:
+    """A name that ends in `_total` is a counter's."""
+    family = Metric(name.removesuffix("_total"), meaning, "counter" if name.endswith("_total") else "gauge")
+    for labels, value in samples:
+        if isinstance(value, Histogram):
+            family.type = "histogram"
+            value.add_to(family, labels)
+        else:
+            family.add_sample(name, labels, value)
     return family

@@ -1,9 +1,10 @@
-"""Text from tokens as they come. However they are cut into pieces, the joined output is the same."""
+"""Text from tokens as they come."""
 
-from codecs import utf_8_decode
-from collections.abc import Iterable
+from codecs import getincrementaldecoder
 
 from minimoe.text.tokenizer import Tokenizer
+
+_Utf8Decoder = getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
@@ -12,20 +13,12 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool = True) -> None:
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        self._pending = b""
+        self._decode = _Utf8Decoder("replace").decode
 
-    def push(self, ids: Iterable[int]) -> str:
-        """The characters that these tokens complete."""
-        data = bytearray(self._pending)
-        for token in ids:
-            if token not in self._skipped:
-                data += self._token_bytes(token)
-        text, used = utf_8_decode(data, "replace", False)
-        self._pending = bytes(data[used:])
-        return text
+    def push(self, token: int) -> str:
+        """The characters that this token completes."""
+        return "" if token in self._skipped else self._decode(self._token_bytes(token))
 
     def flush(self) -> str:
         """What is left when the tokens end in the middle of a character."""
-        text = self._pending.decode(errors="replace")
-        self._pending = b""
-        return text
+        return self._decode(b"", True)

@@ -110,7 +110,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """The text of a whole sequence. To continue a prompt, use a `Detokenizer`."""
-        return self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        return self.backend.decode_batch([list(ids)], skip_special_tokens)[0]  # lets other threads run
 
     def token_id(self, token: str) -> int | None:
         """The id of a token such as `<think>`, if the vocabulary has it."""

@@ -15,6 +15,7 @@ from minimoe.engine.limits import Limits
 from minimoe.engine.outputs import Output, Stats, TokenLogprobs
 from minimoe.server.apis.model import ServedModel
 from minimoe.server.app import create_app
+from minimoe.server.dispatch import Dispatcher
 from minimoe.server.main import Server
 from minimoe.server.process.wire import Abort
 from tests.text.reply_families import END, VOCAB_SIZE
@@ -116,11 +117,14 @@ class ScriptedEngine:
 
 
 class ScriptedServer:
-    def __init__(self, tokenizer, shutdown_timeout=0, context=CONTEXT, **app_options):
+    def __init__(self, tokenizer, shutdown_timeout=0, context=CONTEXT, api_key=(), **app_options):
         self.tokenizer, self.engine = tokenizer, ScriptedEngine()
         limits = Limits(VOCAB_SIZE, context, eos_token_ids=(END,))
-        app = create_app(ServedModel("model", tokenizer, limits, {"top_k": 20}), self.engine, **app_options)
-        self.server = Server(app, shutdown_timeout)
+        self.dispatcher = Dispatcher(self.engine, "model")
+        model = ServedModel(["model"], tokenizer, limits, {"top_k": 20}, {})
+        keys = [api_key] if isinstance(api_key, str) else api_key
+        app = create_app(model, self.dispatcher, keys, **app_options)
+        self.server = Server(app, self.dispatcher, shutdown_timeout, logs_stats=True)
         listener = socket.socket(proto=socket.IPPROTO_TCP)
         listener.bind(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"

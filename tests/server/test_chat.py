@@ -158,6 +158,8 @@ def test_an_engine_error_fails_its_request_alone(scripted):
     assert server.post(PATH).status_code == 500
     assert events(server.post(PATH, stream=True))[-1]["error"]["message"] == "it broke"
     assert events(server.post("/v1/responses", stream=True))[-1]["type"] == "response.failed"
+    assert server.post(PATH, response_format={"type": "json_object"}).status_code == 500
+    server.engine.error = "the schema or pattern cannot be enforced: it is too complex"
     assert server.post(PATH, response_format={"type": "json_object"}).status_code == 400
     server.engine.error = None
     assert server.post(PATH).is_success

@@ -180,3 +180,10 @@ def test_the_next_turn_of_a_messages_client_reads_the_cache(small_server):
         first = ask("1a", QUESTION)
         second = ask("2b", [*QUESTION, {"role": "assistant", "content": "Yes?"}, *QUESTION])
     assert second.cache_read_input_tokens > first.input_tokens + first.cache_read_input_tokens - 32
+
+
+def test_a_request_that_leaves_itself_no_token_is_the_clients_fault(small_server):
+    [token] = httpx.post(f"{small_server.url}/tokenize", json={"prompt": "X"}).json()["tokens"]
+    body = {"prompt": "Hi", "allowed_token_ids": [token], "bad_words": ["X"]}
+    response = httpx.post(f"{small_server.url}/v1/completions", json=body)
+    assert response.status_code == 400 and "leave no token" in response.text

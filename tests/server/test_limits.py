@@ -13,10 +13,10 @@ import pytest
 from pydantic import BaseModel
 
 from minimoe.engine.outputs import Scores, TokenLogprobs
+from minimoe.jobs.job import Job
 from minimoe.server import bounds, dispatch, json_body
 from minimoe.server.apis.encoder import Encoder
 from minimoe.server.apis.schema import List, Map, Schema
-from minimoe.server.apis.writer import Writer
 from minimoe.server.app import POST_ROUTES
 from tests.server.scripted import BODIES, CONTEXT, QUESTION, events, open_request, wait_for
 
@@ -46,7 +46,7 @@ def unbounded(node, path="", short_strings=False):
     return [path] * (grows and "max_length" not in node) + unbounded(inner, path, short_strings)
 
 
-@pytest.mark.parametrize("schema", [schema for _, _, schema, _ in POST_ROUTES])
+@pytest.mark.parametrize("schema", [schema for _, schema, _ in POST_ROUTES.values()])
 def test_no_field_can_grow_without_a_limit(schema):
     assert unbounded(schema.__pydantic_core_schema__) == []
 
@@ -109,8 +109,8 @@ def test_limits_on_what_a_request_expands_to(scripted, monkeypatch):
 
 
 def test_continuous_usage_is_summed_once_a_step_not_once_a_chunk(scripted, monkeypatch):
-    sums, counts = [], Writer._token_counts
-    monkeypatch.setattr(Writer, "_token_counts", lambda writer: sums.append(1) or counts(writer))
+    sums, counts = [], Job.token_counts
+    monkeypatch.setattr(Job, "token_counts", lambda job: sums.append(1) or counts(job))
     chunks = events(
         scripted().post(CHAT, n=100, stream=True, stream_options={"continuous_usage_stats": True})
     )

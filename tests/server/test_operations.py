@@ -80,7 +80,7 @@ def test_vllms_metrics_keys_and_an_open_scrape(scripted):
 
 
 def test_throughput_is_reported_only_after_work():
-    metrics = Metrics()
+    metrics = Metrics("model")
     assert metrics.throughput() is None
     metrics.stats = Stats(running=3, pages_used=1, pages_total=4, generated_tokens=50)
     assert re.search(r"0.0 prompt and [1-9].* 3 running, 0 waiting; cache 25% full", metrics.throughput())

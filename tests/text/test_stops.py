@@ -8,8 +8,12 @@ from minimoe.engine.outputs import Output
 from minimoe.jobs.factory import JobFactory
 from minimoe.text.replies import ReplyFormat, ReplyReader, Stops, reply_format
 from minimoe.text.replies.stops import Prefix, StopMatcher
-from tests.text.test_detokenizer import pieces
 from tests.text.writing import joined, write_calls
+
+
+def pieces(rng, sequence):
+    cuts = sorted(rng.choices(range(len(sequence) + 1), k=rng.randint(0, len(sequence) + 1)))
+    return [sequence[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
 def cut_at_stop(text, stops):

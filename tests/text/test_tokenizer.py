@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from minimoe.checkpoint.files import CheckpointError, resolve
 from minimoe.engine.limits import ContextLengthError
-from minimoe.text.defaults import sampling_defaults
+from minimoe.jobs.source import recommended_sampling
 from minimoe.text.length import LowerBound
 from minimoe.text.tokenizer import Tokenizer
 from tests.text.vocabularies import CORPUS, write_byte_level, write_sentencepiece
@@ -147,12 +147,12 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
 
 
 def test_sampling_defaults(tmp_path):
-    assert sampling_defaults(tmp_path) == {}
+    assert recommended_sampling(tmp_path) == {}
     file = tmp_path / "generation_config.json"
     file.write_text(json.dumps({"temperature": 0.6, "top_k": 20, "top_p": None, "eos_token_id": 1}))
-    assert sampling_defaults(tmp_path) == {"temperature": 0.6, "top_k": 20}
+    assert recommended_sampling(tmp_path) == {"temperature": 0.6, "top_k": 20}
     file.write_text(json.dumps({"temperature": 0.6, "do_sample": False}))
-    assert sampling_defaults(tmp_path) == {"temperature": 0.0}
+    assert recommended_sampling(tmp_path) == {"temperature": 0.0}
     file.write_text(json.dumps({"top_p": 7}))
     with pytest.raises(CheckpointError, match=r"generation_config\.json: top_p"):
-        sampling_defaults(tmp_path)
+        recommended_sampling(tmp_path)

@@ -19,7 +19,7 @@ class Encoder:
         self._hole_numbers = count()
 
     def dumps(self, value: object) -> bytes:
-        return orjson.dumps(value, self._leave_hole)
+        return orjson.dumps(value, self._leave_hole, orjson.OPT_SERIALIZE_NUMPY)
 
     def _leave_hole(self, items: LongList) -> orjson.Fragment:
         number = next(self._hole_numbers)

@@ -2,15 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
 from minimoe.engine.limits import ContextLengthError, Limits
-from minimoe.engine.params import SamplingParams
+from minimoe.engine.params import SamplingParams, StructuredOutputsParams
+from minimoe.jobs.chat import Chat
 from minimoe.jobs.factory import JobFactory
 from minimoe.server import bounds
+from minimoe.server.apis.schema import Object
 from minimoe.server.errors import ApiError
 from minimoe.text.tokenizer import Tokenizer
 
@@ -22,20 +24,22 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 class ServedModel(JobFactory):
     tokenizer: Tokenizer
     longest_text: int
-    aliases: Sequence[str] = ()  # further names that a request may use
 
-    def __init__(self, name: str, tokenizer: Tokenizer, limits: Limits, defaults: Mapping[str, Any]) -> None:
-        super().__init__(tokenizer, limits)
-        self.name = name
+    def __init__(
+        self, names: Sequence[str], tokenizer: Tokenizer, limits: Limits, defaults: Object, variables: Any
+    ) -> None:
+        super().__init__(tokenizer, limits, variables)
+        self.names = names
+        self.name = names[0]  # the one that replies give
         self._defaults = defaults
         self.longest_text = max(bounds.TOKENIZED, limits.max_model_len)
 
     def check_name(self, name: str | None) -> None:
-        if name and name != self.name and name not in self.aliases:
+        if name and name not in self.names:
             message = f"there is no model {name!r} here: this server runs {self.name!r}"
             raise ApiError(404, message, "model_not_found", "model")
 
-    def params(self, fields: Mapping[str, Any]) -> SamplingParams:
+    def params(self, fields: Object) -> SamplingParams:
         """What is None comes from the checkpoint's defaults. `max_tokens` then is all that fits."""
         given = {name: value for name, value in fields.items() if value is not None}
         if given.get("top_p") == 0:  # no token but the likeliest
@@ -47,8 +51,11 @@ class ServedModel(JobFactory):
             raise ValueError(
                 f"the prompts are over the limit of {bounds.PROMPT_TOKENS} tokens: split the request"
             )
-        if CLIENT_HAS_LEFT.get()():
-            raise ApiError(499, "the client has left")
+        _check_client()
+
+    def render(self, chat: Chat, answer: StructuredOutputsParams | None, limit: int | None) -> list[int]:
+        _check_client()  # a request that may be truncated is rendered many times
+        return super().render(chat, answer, limit)
 
     def counted(self, tokenize: Callable[[int], list[int]]) -> list[int]:
         """The ids of a text that will not be run. `tokenize` takes the limit, at which it may give up."""
@@ -63,8 +70,10 @@ class ServedModel(JobFactory):
         if size * repeats > bounds.DECODED_BYTES:
             raise ValueError(f"the reply's text would be over the limit of {bounds.DECODED_BYTES} bytes")
 
-    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
-        return self.tokenizer.backend.decode_batch([ids], skip_special_tokens)[0]  # lets other threads run
+
+def _check_client() -> None:
+    if CLIENT_HAS_LEFT.get()():
+        raise ApiError(499, "the client has left")
 
 
 def check_tool_name(name: object, where: str) -> str:

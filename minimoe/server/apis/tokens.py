@@ -55,4 +55,4 @@ def detokenize(model: ServedModel, body: DetokenizeRequest) -> bytes:
     if body.tokens:
         model.limits.pack("tokens", body.tokens)
     model.check_spelled([body.tokens])
-    return orjson.dumps({"prompt": model.decode(body.tokens, skip_special_tokens=False)})
+    return orjson.dumps({"prompt": model.tokenizer.decode(body.tokens, skip_special_tokens=False)})

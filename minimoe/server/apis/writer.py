@@ -55,21 +55,6 @@ class Writer(Encoder, ABC):
     @abstractmethod
     def failure(self, error: ApiError) -> bytes: ...
 
-    def _event(self, name: str, /, **fields: object) -> bytes:
-        """A named event, if this is a stream."""
-        if not self.streams:
-            return b""
-        return b"event: %b\ndata: %b\n\n" % (name.encode(), self.dumps({"type": name, **fields}))
-
-    def _token_counts(self) -> tuple[int, int, int, int]:
-        """Prompt, cached, generated and reasoning tokens. A prompt counts once, whatever `n` is."""
-        return (
-            sum(len(prompt.ids) for prompt in self.job.prompts),
-            sum(prompt.cached_tokens for prompt in self.job.prompts),
-            sum(choice.generated for choice in self.job.choices),
-            sum(choice.reasoning_tokens for choice in self.job.choices),
-        )
-
 
 def token_entries(params: SamplingParams) -> int:
     """What one generated token counts towards `bounds.REPLY_ENTRIES`: itself, its logprob and the others."""

@@ -2,8 +2,8 @@
 
 from importlib.resources import files
 
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 _POLICY = "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; connect-src 'self'; "
 _POLICY += "frame-ancestors 'none'"
@@ -11,13 +11,10 @@ _HEADERS = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 
 FILES = {f"/page/{name}": name for name in ("style.css", "chat.js", "api.js", "markdown.js")}
+FILES["/"] = "index.html"
 
 
-def response(name: str) -> Response:
+def chat_page(request: Request) -> Response:
+    name = FILES[request.scope["path"]]
     content = files(__name__).joinpath(name).read_bytes()
     return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[name.rpartition(".")[2]])
-
-
-def file_routes() -> list[Route]:
-    """What `index.html` loads."""
-    return [Route(path, lambda request, name=name: response(name)) for path, name in FILES.items()]

@@ -33,7 +33,7 @@ class EngineProcess(asyncio.Protocol):
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "minimoe.server.process.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 process_group=0,  # out of the reach of Ctrl-C
@@ -51,9 +51,8 @@ class EngineProcess(asyncio.Protocol):
         return limits
 
     def _next_message(self) -> Any:
-        while data := self._socket.recv(1 << 16):
-            if messages := self._frames.feed(data):
-                return messages[0]
+        for message in self._frames.read(self._socket):
+            return message
         raise ChildProcessError(f"the engine ended during start-up, with status {self._child.wait()}")
 
     async def connect(
@@ -99,5 +98,5 @@ class EngineProcess(asyncio.Protocol):
     def close(self) -> None:
         """End the process, which holds nothing that needs saving."""
         self._over = True
-        with self._child:
-            self._child.kill()
+        self._child.kill()
+        self._child.wait()

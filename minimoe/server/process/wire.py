@@ -5,6 +5,9 @@ calls block: the event loop would wait for a step to end whenever the socket is 
 """
 
 import pickle
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 
@@ -31,3 +34,9 @@ class Frames:
             messages.append(pickle.loads(buffer[8:end]))
             del buffer[:end]
         return messages
+
+    def read(self, link: socket.socket) -> Iterator[Any]:
+        """Wait for each message, until the other side has gone."""
+        with suppress(ConnectionError):
+            while data := link.recv(1 << 18):
+                yield from self.feed(data)

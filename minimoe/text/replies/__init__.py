@@ -1,12 +1,12 @@
 """Reasoning, answer and tool calls, told apart in a model's reply."""
 
 from minimoe.text.replies.harmony import HarmonyFormat
-from minimoe.text.replies.plain import Parser, Piece, ReplyFormat
+from minimoe.text.replies.plain import Kind, Parser, Piece, ReplyFormat
 from minimoe.text.replies.reader import ReplyReader, Stops
 from minimoe.text.replies.tagged import TaggedFormat
 from minimoe.text.tokenizer import Tokenizer
 
-__all__ = ["Parser", "Piece", "ReplyFormat", "ReplyReader", "Stops", "reply_format"]
+__all__ = ["Kind", "Parser", "Piece", "ReplyFormat", "ReplyReader", "Stops", "reply_format"]
 
 
 def reply_format(tokenizer: Tokenizer) -> ReplyFormat:

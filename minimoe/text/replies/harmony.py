@@ -78,7 +78,7 @@ class _HarmonyParser(Parser):
     def feed(self, token: int) -> list[Piece]:
         mark = self._marks.get(token)
         if mark is None:
-            pieces = self._take(self._detokenizer.push((token,)))
+            pieces = self._take(self._detokenizer.push(token))
             self.in_answer = self.kind == "content"
             return pieces
         self.in_answer = False

@@ -26,7 +26,7 @@ class Parser:
 
     def feed(self, token: int) -> list[Piece]:
         """The pieces that this token settles."""
-        text = self._detokenizer.push((token,))
+        text = self._detokenizer.push(token)
         return [("content", text)] if text else []
 
     def flush(self) -> list[Piece]:

@@ -134,7 +134,7 @@ class _TaggedParser(Parser):
         if self._calls and token in form.tags:
             self._saw_tag = True
             return self._take(self._detokenizer.flush() + form.tags[token])
-        text = self._detokenizer.push((token,))
+        text = self._detokenizer.push(token)
         pieces = self._take(text)
         if not text and self.in_answer and not self._text.text:  # a stop string may spell a skipped token
             self._release_gap()

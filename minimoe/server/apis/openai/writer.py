@@ -5,7 +5,7 @@ import io
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 
@@ -52,7 +52,7 @@ class SampledWriter(Writer):
 
     def _prompt_extras(self, choice: Choice) -> Object:
         """These and `_extras` are the fields that vLLM adds to OpenAI's."""
-        fields: Object = {"prompt_token_ids": choice.prompt.ids.tolist()} if self._gives_ids else {}
+        fields: Object = {"prompt_token_ids": np.asarray(choice.prompt.ids)} if self._gives_ids else {}
         if self.body.prompt_logprobs is not None and choice.prompt.logprobs:
             fields["prompt_logprobs"] = partial(self._speller.by_id, choice.prompt.logprobs)
         return fields
@@ -101,7 +101,7 @@ class ChoicesWriter(SampledWriter):
         return b"data: %b\n\n%b" % (self.dumps(error.body()), _DONE)
 
     def _usage(self) -> Object:
-        prompt, cached, generated, reasoning = self._token_counts()
+        prompt, cached, generated, reasoning = self.job.token_counts()
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
@@ -184,9 +184,8 @@ class CompletionWriter(ChoicesWriter):
         super().__init__(model, body, completion_job(model, body))
         echoed = self.job.prompts if body.echo else []
         model.check_spelled([prompt.ids for prompt in echoed], repeats=body.n)
-        self._echoes = [
-            each.text or model.decode(each.ids.tolist(), body.skip_special_tokens) for each in echoed
-        ]
+        decode = model.tokenizer.decode
+        self._echoes = [each.text or decode(each.ids, body.skip_special_tokens) for each in echoed]
         self._offsets: dict[Choice, _Offsets] = defaultdict(
             lambda: _Offsets(Detokenizer(model.tokenizer, body.skip_special_tokens))
         )
@@ -211,7 +210,7 @@ class CompletionWriter(ChoicesWriter):
         return entry | self._extras(choice, first) if self._has_extras else entry
 
     def _logprobs(self, choice: Choice, echo: str | None) -> Object:
-        prompt_ids = [] if echo is None else choice.prompt.ids.tolist()
+        prompt_ids = [] if echo is None else choice.prompt.ids
         scores = [choice.logprobs] if echo is None else [choice.prompt.logprobs or (), choice.logprobs]
         return {
             "tokens": partial(map, self._speller.name, chain(prompt_ids, choice.token_ids)),
@@ -228,10 +227,10 @@ class _Offsets:
         self._detokenizer = detokenizer
         self._position = 0
 
-    def starts(self, prompt_ids: list[int], echo: str | None, token_ids: list[int]) -> Iterator[int]:
+    def starts(self, prompt_ids: Sequence[int], echo: str | None, token_ids: Sequence[int]) -> Iterator[int]:
         if echo is not None:
             yield from self.starts([], None, prompt_ids)
             self._position = len(echo)
         for token in token_ids:
             yield self._position
-            self._position += len(self._detokenizer.push((token,)))
+            self._position += len(self._detokenizer.push(token))

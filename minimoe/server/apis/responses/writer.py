@@ -1,15 +1,16 @@
-"""/v1/responses. A whole response is the last state of the stream that would have been sent."""
+"""The reply of /v1/responses."""
 
 import time
 from itertools import chain, count
 
 from minimoe.engine.outputs import Scores
-from minimoe.jobs.choice import Choice, runs
+from minimoe.jobs.choice import Choice
 from minimoe.server.apis.model import ServedModel
 from minimoe.server.apis.openai.writer import SampledWriter
 from minimoe.server.apis.responses.schema import ResponsesRequest
 from minimoe.server.apis.responses.translation import response_job, with_chat_fields
 from minimoe.server.apis.schema import Object
+from minimoe.server.apis.sections import SectionWriter
 from minimoe.server.apis.writer import new_id
 from minimoe.server.errors import ApiError
 
@@ -22,7 +23,7 @@ _ITEMS = {
 }
 
 
-class ResponsesWriter(SampledWriter):
+class ResponsesWriter(SampledWriter, SectionWriter):
     body: ResponsesRequest
 
     def __init__(self, model: ServedModel, body: ResponsesRequest) -> None:
@@ -37,12 +38,7 @@ class ResponsesWriter(SampledWriter):
         # The open item:
         self._item: Object = {}
         self._place: Object = {}
-        self._texts: list[str] = []
         self._logprobs: list[Scores] = []
-
-    def reply(self) -> Object:
-        self.update(self.job.choices[0])
-        return self._finished_response()
 
     def opening(self) -> bytes:
         response = self._response("in_progress")
@@ -53,77 +49,55 @@ class ResponsesWriter(SampledWriter):
             self._token_ids += choice.token_ids
         if self.body.logprobs and choice.logprobs:
             self._unsent_logprobs.append(choice.logprobs)
-        events: list[bytes] = []
-        for kind, text in runs(choice.pieces):
-            if kind == "call":
-                events.append(self._open_call(text, custom=text in choice.custom_tools))
-                continue
-            if kind != "arguments":
-                events.append(self._open_text("message" if kind == "content" else kind))
-            events.append(self._delta(text))
-        if choice.finish_reason:
-            if not self._item:
-                events.append(self._open_text("message"))
-            if self._item["type"] == "message" and self._unsent_logprobs:
-                events.append(self._delta(""))
-            events.append(self._close_item("incomplete" if choice.finish_reason == "length" else "completed"))
-        choice.clear()
-        return b"".join(events)
+        return super().update(choice)
 
     def closing(self) -> bytes:
         # Also for an incomplete response, since the SDK's stream helper waits for this very event.
-        return self._event("completed", response=self._finished_response())
+        return self._event("completed", response=self._finished())
 
     def failure(self, error: ApiError) -> bytes:
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         failed = self._response("failed", error={"code": code, "message": error.message})
         return self._event("failed", response=failed, **error.body())
 
-    def _open_call(self, name: str, custom: bool) -> bytes:
-        kind = "custom_tool_call" if custom else "function_call"
-        naming = self._namespaced.get(name) or {"name": name}
-        return self._open_item(kind, {"call_id": new_id("call_"), **naming, _ITEMS[kind][2]: ""})
-
-    def _open_text(self, kind: str) -> bytes:
-        if self._item.get("type") == kind:
-            return b""
-        fields: Object = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
-        added = self._open_item(kind, fields | {"content": []})
-        self._place["content_index"] = 0
-        return added + self._event("content_part.added", **self._place, part=self._part(""))
-
-    def _open_item(self, kind: str, fields: Object) -> bytes:
-        closed = self._close_item()
+    def _open(self, name: str) -> bytes:
+        if name:
+            kind = "custom_tool_call" if name in self.job.choices[0].custom_tools else "function_call"
+            naming = self._namespaced.get(name) or {"name": name}
+            fields: Object = {"call_id": new_id("call_"), **naming, _ITEMS[kind][2]: ""}
+        else:
+            kind = "reasoning" if self._kind == "reasoning" else "message"
+            fields = {"content": [], **({"summary": []} if kind == "reasoning" else {"role": "assistant"})}
         self._item = {"id": new_id(_ITEMS[kind][0]), "type": kind, "status": "in_progress", **fields}
         self._place = {"item_id": self._item["id"], "output_index": len(self._output)}
-        self._texts = []
         self._logprobs = []
-        return closed + self._event("output_item.added", output_index=len(self._output), item=self._item)
+        events = self._event("output_item.added", output_index=len(self._output), item=self._item)
+        if not name:
+            self._place["content_index"] = 0
+            events += self._event("content_part.added", **self._place, part=self._part(""))
+        return events
 
     def _delta(self, text: str) -> bytes:
-        self._texts.append(text)
-        if self._item["type"] != "message":
+        if self._kind != "content":
             return self._event(f"{_ITEMS[self._item['type']][1]}.delta", **self._place, delta=text)
         unsent = self._unsent_logprobs
         self._unsent_logprobs = []
         self._logprobs += unsent
         return self._event("output_text.delta", **self._place, delta=text, logprobs=self._described(unsent))
 
-    def _close_item(self, status: str = "completed") -> bytes:
-        if not self._item:
-            return b""
+    def _close(self, text: str, last: bool) -> bytes:
+        events = self._delta("") if last and self._kind == "content" and self._unsent_logprobs else b""
         _, name, field = _ITEMS[self._item["type"]]
-        text = "".join(self._texts)
-        item = self._item | {"status": status}
-        if "call_id" in item:
+        cut_off = last and self.job.choices[0].finish_reason == "length"
+        item = self._item | {"status": "incomplete" if cut_off else "completed"}
+        if self._kind == "arguments":
             item[field] = text
-            events = self._event(f"{name}.done", **self._place, name=item["name"], **{field: text})
+            events += self._event(f"{name}.done", **self._place, name=item["name"], **{field: text})
         else:
             item["content"] = [part := self._part(text)]
             fields = {key: part[key] for key in ("text", "logprobs") if key in part}
-            events = self._event(f"{name}.done", **self._place, **fields)
+            events += self._event(f"{name}.done", **self._place, **fields)
             events += self._event("content_part.done", **self._place, part=part)
-        self._item = {}
         self._output.append(item)
         return events + self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
@@ -140,8 +114,8 @@ class ResponsesWriter(SampledWriter):
     def _event(self, name: str, /, **fields: object) -> bytes:
         return super()._event(f"response.{name}", sequence_number=next(self._numbers), **fields)
 
-    def _finished_response(self) -> Object:
-        prompt, cached, generated, reasoning = self._token_counts()
+    def _finished(self) -> Object:
+        prompt, cached, generated, reasoning = self.job.token_counts()
         usage = {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
