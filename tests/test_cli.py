@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -61,6 +62,26 @@ def test_generate_gives_what_the_python_api_gives(run, llm):
     assert "8 generated at" in err and "cut off" in err
     _, out, _ = run("generate", "-", "--raw", *flags, stdin="dog")
     assert out == llm.generate("dog", params)[0].outputs[0].text + "\n"
+
+
+def test_speculation_reports_tokens_a_step_and_stops_within_one(run):
+    """The penalties make the model repeat itself, and the stop string is most of its own answer."""
+    answer = [
+        "generate",
+        "dog",
+        "--raw",
+        "--temperature=0",
+        "--frequency-penalty=-2",
+        "--presence-penalty=-2",
+    ]
+    answer += ["--ignore-eos", "--max-tokens=30"]
+    text = run(*answer)[1]
+    answer += [f"--stop={text[: len(text) * 4 // 5]}"]
+    _, plain, plain_note = run(*answer)
+    status, out, note = run(*answer, "--speculative-config", '{"method": "ngram"}')
+    assert (status, out) == (0, plain) and "tokens a step" not in plain_note and "cut off" not in note
+    assert re.findall(r"\d+ generated", note) == re.findall(r"\d+ generated", plain_note)
+    assert float(re.search(r"([\d.]+) tokens a step", note)[1]) > 1.2
 
 
 def test_reasoning_stays_out_of_stdout(run, folder, monkeypatch):

@@ -88,6 +88,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     for sub in (generate, chat, serve):
         _add_text_options(sub)
         _add_engine_options(sub)
+    about = 'draft several tokens a step, which changes no answer: {"method": "ngram"} or {"method": "mtp"}'
+    for sub in (generate, chat, serve, precompile):
+        sub.add_argument("--speculative-config", action=JsonObject, metavar="JSON", help=about)
     return parser, commands.choices
 
 

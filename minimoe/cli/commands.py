@@ -7,11 +7,12 @@ from argparse import Namespace
 from contextlib import closing, suppress
 
 from minimoe.cli.batch import answer_file
-from minimoe.cli.display import show_answer
+from minimoe.cli.display import show_answer, tokens_a_step
 from minimoe.cli.entries import SETTINGS, entry_job, flag_settings
 from minimoe.cli.prompt_file import read_entries, read_text
 from minimoe.compat.options import translate
 from minimoe.engine.options import EngineOptions
+from minimoe.engine.outputs import Stats
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.ranks import follow_if_launched
 from minimoe.jobs.source import ModelSource
@@ -60,6 +61,8 @@ def _generate(args: Namespace, source: ModelSource, options: EngineOptions) -> i
         entries = read_entries(args.input)
         with closing(Session(source, options)) as session:
             answer_file(session, args, entries)
+            if rate := tokens_a_step(session, Stats()):
+                print(f"[{rate}]", file=sys.stderr)
         return 0
     prompt = read_text("-") if args.prompt == "-" else args.prompt
     if not prompt:

@@ -4,12 +4,14 @@ import sys
 import time
 from contextlib import closing
 
+from minimoe.engine.outputs import Stats
 from minimoe.jobs.job import Job
 from minimoe.llm.session import Session
 
 
 def show_answer(session: Session, job: Job, shown: list[str]) -> None:
     """Print the reasoning, the answer and the speeds. The answer also goes to `shown` as it comes."""
+    before = session.stats()
     start = time.perf_counter()
     first = last = start
     tokens, reasoning = 0, False
@@ -38,7 +40,17 @@ def show_answer(session: Session, job: Job, shown: list[str]) -> None:
     note = f"{len(prompt.ids)} prompt tokens, first token in {first - start:.2f} s; {tokens} generated"
     if tokens > 1:
         note += f" at {(tokens - 1) / (last - first):.1f} tokens/s"
+    if rate := tokens_a_step(session, before):
+        note += f", {rate}"
     _aside(f"[{note}{'; cut off at the limit' if piece.finish_reason == 'length' else ''}]\n")
+
+
+def tokens_a_step(session: Session, before: Stats) -> str:
+    """What speculation has given each sequence since `before`, if it is on."""
+    now = session.stats()
+    tokens = now.generated_tokens - before.generated_tokens
+    steps = tokens - (now.accepted_tokens - before.accepted_tokens)
+    return f"{tokens / steps:.2f} tokens a step" if session.speculates and steps else ""
 
 
 def _aside(text: str) -> None:

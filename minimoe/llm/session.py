@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from minimoe.engine.imports import importing_torch
 from minimoe.engine.limits import ContextLengthError
 from minimoe.engine.options import EngineOptions
-from minimoe.engine.outputs import Output
+from minimoe.engine.outputs import Output, Stats
 from minimoe.engine.params import SamplingParams
 from minimoe.jobs.choice import Choice
 from minimoe.jobs.factory import JobFactory
@@ -62,6 +62,7 @@ class Session:
         self._engine = Engine(source.for_engine(options), options)
         self.jobs = JobFactory(tokenizer, self._engine.limits, source.default_chat_template_kwargs)
         self._head_start = _HEAD_START_TOKENS if self._engine.device.type == "cuda" else math.inf
+        self.speculates = options.speculative_config is not None
         self._steps = 0
         self._async_thread = ThreadPoolExecutor(1, "minimoe")  # starts at its first use
         self._running: dict[int, tuple[Choice, _Call]] = {}
@@ -161,6 +162,10 @@ class Session:
                     pieces = [t.take() for t in takers if t.choice.token_ids or t.choice.finish_reason]
                     takers = [t for t in takers if t.choice.finish_reason is None]
                 yield pieces
+
+    def stats(self) -> Stats:
+        with self._exclusive():
+            return self._engine.stats()
 
     def reset_prefix_cache(self) -> None:
         with _undisturbed(), self._exclusive():

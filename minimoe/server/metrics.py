@@ -159,6 +159,10 @@ class Metrics(Collector):
         yield first, "From a request's arrival to its first token", self._first_token, first
         between = "inter_token_latency_seconds", "time_per_output_token_seconds"
         yield "time_between_tokens_seconds", "From one token to the next", self._between_tokens, *between
+        drafted = "spec_decode_num_draft_tokens_total"
+        yield drafted, "Drafts that steps verified", stats.draft_tokens, drafted
+        accepted = "spec_decode_num_accepted_tokens_total"
+        yield accepted, "Drafts that became tokens", stats.accepted_tokens, accepted
         needed = stats.expert_hits + stats.expert_misses
         yield "expert_hits_total", "Host experts that a step found on the GPU", stats.expert_hits
         yield "expert_misses_total", "Host experts that a step fetched", stats.expert_misses

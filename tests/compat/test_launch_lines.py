@@ -207,7 +207,7 @@ def test_a_config_file_yields_to_the_command_line(launch, model, encoding):
     [
         ("--enable-lora --lora-modules a=b c=d", "enable_lora=True is not supported. There is no LoRA"),
         ("-dp 8 -ep", "data_parallel_size=8 is not supported"),
-        ("--speculative-config.method mtp", "no speculative decoding"),
+        ("--speculative-config.method eagle3", "not 'eagle3'"),
         ("--kv-cache-dtype fp8_e5m2", "kv_cache_dtype must be"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("-q awq", "does not quantise"),

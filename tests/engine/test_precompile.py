@@ -40,6 +40,16 @@ def test_a_config_alone_names_the_kernels_of_any_step(model, tmp_path, monkeypat
     assert len(used) > 15 and not used - built
 
 
+def test_the_kernels_of_speculation_are_named_too(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(read_config("qwen3.6-35b-a3b-fp8", 2)))
+    built = set()
+    monkeypatch.setattr(jit, "build", lambda kernels, arch: built.update(kernel.name for kernel in kernels))
+    options = EngineOptions(speculative_config={"method": "mtp"}, max_num_seqs=2, max_num_batched_tokens=8)
+    compile_model(str(tmp_path), "sm_90a", options)
+    for name in "place_rows", "accept_drafts", "delta_decode<16, 32, 2048, 4, 1>", "pack_weights<Int4":
+        assert any(kernel.startswith(name) for kernel in built), name
+
+
 @pytest.mark.parametrize(
     ("model", "arch", "cause"),
     [("qwen3-30b-a3b", "sm_90a", "an FP8 checkpoint"), ("qwen3-30b-a3b-fp8", "sm_89", "a Hopper GPU")],

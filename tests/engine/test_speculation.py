@@ -6,7 +6,9 @@ from array import array
 from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file
 
+from minimoe import LLM
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
 from minimoe.engine.speculation.drafters import Lookup
@@ -77,6 +79,25 @@ def test_chunks_preemption_and_the_end_of_the_context_change_nothing(case):
     assert_same(run(engine, requests()[:4], staggered=True), answers[:4])
     stats = engine.stats()
     assert stats.preemptions and stats.accepted_tokens and not stats.pages_used
+
+
+def test_drafts_follow_new_weights_and_sleep_and_keep_the_routed_experts(tmp_path):
+    old, new = (guessable_checkpoint(tmp_path / str(n), "glm4_moe", True, seed=n) for n in (0, 1))
+    options = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 256, "skip_tokenizer_init": True}
+    options |= {"enable_return_routed_experts": True}
+    drafting = [LLM(folder, speculative_config={"method": "mtp"}, **options) for folder in (old, new)]
+    drafting[0].sleep()
+    drafting[0].wake_up()
+    drafting[0].load_weights(load_file(new / "model.safetensors").items())
+    engines = [always_draft(llm._session._engine) for llm in drafting]
+    params = SamplingParams(max_tokens=24, seed=0, temperature=2.0)
+    *got, want = (
+        llm.generate([1, 2, 3] * 4, params, use_tqdm=False)[0].outputs[0]
+        for llm in (*drafting, LLM(new, **options))
+    )
+    for answer in got:
+        assert answer.token_ids == want.token_ids and (answer.routed_experts == want.routed_experts).all()
+    assert engines[0].stats().accepted_tokens == engines[1].stats().accepted_tokens > 3
 
 
 def test_nan_ends_its_own_request_only(tmp_path):

@@ -17,6 +17,7 @@ from minimoe import LLM, SamplingParams
 from minimoe.engine.device.runner import Runner
 from tests.checkpoints import load_reference, reference_logprobs, write_checkpoint
 from tests.engine.drive import run, start
+from tests.engine.speculating import always_draft, guessable_checkpoint
 from tests.parallel.processes import has_ended, listening, ranks_under, wait_for
 
 TIGHT = {"dtype": "float32", "kv_cache_tokens": 112, "max_num_batched_tokens": 40, "max_num_seqs": 6}
@@ -44,9 +45,12 @@ def requests():
 # One for each kind of cache. A process is slow to start, so test_shares.py runs all families on threads.
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "gemma4_text"])
 def test_two_ranks_match_one_rank_and_transformers(family, tmp_path):
-    folder = write_checkpoint(tmp_path, family)
-    engine = start(folder, tensor_parallel_size=2, **TIGHT)
-    answers, stats = run(engine, requests()), engine.stats()
+    drafting = family == "qwen3_5_moe_text"
+    folder = guessable_checkpoint(tmp_path, family, True) if drafting else write_checkpoint(tmp_path, family)
+    config = {"method": "mtp"} if drafting else None
+    engine = start(folder, tensor_parallel_size=2, speculative_config=config, **TIGHT)
+    answers, stats = run(always_draft(engine) if drafting else engine, requests()), engine.stats()
+    assert bool(stats.accepted_tokens) == drafting
     engine.close()
     assert stats.preemptions and not ranks_under()
 

@@ -79,6 +79,15 @@ def test_vllms_metrics_keys_and_an_open_scrape(scripted):
     assert total(samples, "http_requests_total", status="4xx") == 3
 
 
+def test_drafts_are_counted_under_both_prefixes():
+    metrics = Metrics("model")
+    metrics.stats = Stats(draft_tokens=9, accepted_tokens=4)
+    samples = [sample for family in metrics.collect() for sample in family.samples]
+    for prefix in "minimoe_", "vllm:":
+        assert total(samples, f"{prefix}spec_decode_num_draft_tokens_total") == 9
+        assert total(samples, f"{prefix}spec_decode_num_accepted_tokens_total") == 4
+
+
 def test_throughput_is_reported_only_after_work():
     metrics = Metrics("model")
     assert metrics.throughput() is None

@@ -184,7 +184,7 @@ class DraftScheduler(Scheduler):
         ended = bool(outputs and outputs[-1].finish_reason)
         totals = self._planner.totals
         totals["draft_tokens"] += len(guess.tokens)
-        totals["accepted_tokens"] += len(outputs)
+        totals["accepted_tokens"] += len(outputs) - ended  # the last token is the step's own
         totals["generated_tokens"] += len(outputs)
         if outputs and request.slot >= 0:
             request.computed += accepted
