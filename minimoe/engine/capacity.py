@@ -21,6 +21,7 @@ class Capacity(NamedTuple):
     states: int
     slots: int  # requests that can ever run at once
     length: int  # of the longest
+    shortcut: int = 0  # bytes that go to a coarse copy of the output matrix instead
 
 
 def least_bytes(paging: Paging, page_bytes: int, state_bytes: int, length: int, tokens: int | None) -> int:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from minimoe.checkpoint.files import read_json
-from minimoe.engine.capacity import GIB, Capacity, divide
+from minimoe.engine.capacity import GIB, Capacity, divide, least_bytes
 from minimoe.engine.device import warmup
 from minimoe.engine.device.memory import GpuBudget, reclaim
 from minimoe.engine.device.placement import IfTheyFit, InHostMemory, NoRoom, Placement
 from minimoe.engine.device.runner import Runner
+from minimoe.engine.device.shortcut import affordable
 from minimoe.engine.device.sizes import StepSizes
 from minimoe.engine.limits import Limits
 from minimoe.engine.options import EngineOptions
@@ -205,10 +206,19 @@ def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int
     """Allocate the cache that was asked for, or what `room` bytes hold, and fit the context to it."""
     layout = runner.layout
     paging = _paging(runner)
+    shortcut = 0
+    if room and runner.device.type == "cuda":
+        sizes = layout.page_bytes, layout.state_bytes
+        needed = least_bytes(paging, *sizes, limits.max_model_len, options.kv_cache_tokens)
+        shortcut = affordable(runner.model, room - needed)
+        room -= shortcut
     capacity = divide(
         room, paging, layout.page_bytes, layout.state_bytes, runner.sizes.slots, limits.max_model_len, options
     )
+    capacity = capacity._replace(shortcut=shortcut)
     runner.resize(capacity)
+    if shortcut:
+        runner.sampler.take_shortcut()
     cache = Cache(paging, capacity.pages, capacity.states, options.enable_prefix_caching)
     small_budget = _defaults(runner.device).small_budget
     scheduler = scheduler_for(runner)(cache, capacity.slots, small_budget, limits.vocab_size)

@@ -14,6 +14,7 @@ from minimoe.engine.device.sizes import StepSizes, ladder
 from minimoe.engine.device.transfer import download, upload
 from minimoe.engine.outputs import TokenLogprobs
 from minimoe.engine.scheduling.step import Bias, Edits, Score
+from minimoe.kernels.types import CoarseWeights
 from minimoe.models.decoder import Decoder
 
 SLICE = 512  # rows of logits that exist at once: enough for the output product to be bound by arithmetic
@@ -47,6 +48,13 @@ class Sampler:
         self.hidden = torch.zeros(
             sizes.logit_rows[-1], model.hidden_size, dtype=model.dtype, device=model.device
         )
+        self._coarse: CoarseWeights | None = None
+
+    def take_shortcut(self) -> None:
+        """Make the coarse copy of the output matrix, or bring it up to date."""
+        head = self._model.head
+        assert isinstance(head, Tensor)
+        self._coarse = kernels.coarsen(head[: self._model.vocab_size], out=self._coarse)
 
     def sample(self, rows: int, edits: Edits | None = None) -> list[Logprobs]:
         """Sample from the first `rows` of `hidden` into the slots' last tokens. Return wanted logprobs."""
@@ -72,7 +80,12 @@ class Sampler:
         return reports
 
     def _sample_slice(self, part: slice, inputs: SamplingInputs, edits: Edits | None) -> Logprobs | None:
-        logits = self._model.logits(self.hidden[part])
+        hidden = self.hidden[part]
+        if self._coarse and not edits and len(hidden) <= self._coarse.MOST_TOKENS:
+            tokens = kernels.sample_head(hidden, self._coarse, *inputs[:-1], cap=self._model.logits_cap)
+            kernels.scatter_rows(self._inputs.last_tokens, inputs.slots, tokens)
+            return None
+        logits = self._model.logits(hidden)
         wanted = self._within(part, edits.logprob_rows) if edits else []
         raw = logits
         if edits and not edits.only_reports:

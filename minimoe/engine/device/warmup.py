@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Hashable
+from copy import copy
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from minimoe.engine.device.graphs import capture
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.device.sampler import SLICE, SLICE_SIZES
+from minimoe.engine.device.shortcut import shortcut_bytes
 from minimoe.engine.device.sizes import StepSize
 from minimoe.engine.scheduling.step import Edits, Score, Step
 from minimoe.models.kinds import skipping_repeats
@@ -36,6 +38,10 @@ def rehearse(runner: Runner) -> None:
             hidden = _run_model(runner, size)
     for rows in runner.sizes.logit_rows:
         runner.sampler.sample(rows, _edits(runner, rows, top=0))
+    if shortcut_bytes(runner.model):
+        sampler = copy(runner.sampler)  # whether the real one takes it depends on the memory
+        sampler.take_shortcut()
+        sampler.sample(1)
     for ending in runner.endings().values():
         ending()
     for count in SLICE_SIZES:

@@ -92,6 +92,9 @@ class Share:
             self._has_cache = True
         if self._host:
             self._host.restore()
+        if self._capacity.shortcut:
+            self._runner.sampler.take_shortcut()
+            self._wait()
         if self._graphed and not self._runner.graphs:
             warmup.capture_graphs(self._runner)
 

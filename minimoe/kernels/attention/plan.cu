@@ -104,7 +104,9 @@ __global__ __launch_bounds__(Threads) void plan_attention(const int* starts, con
   }
 
   // The rest of each list is empty.
-  for (int i = int(placed) + threadIdx.x; i < shape.decode_items; i += Threads) decode[i] = {};
+  for (int i = 3 * int(placed) + threadIdx.x; i < 3 * shape.decode_items; i += Threads) {
+    reinterpret_cast<uint4*>(decode)[i] = {};  // the longest list, so neighbours store side by side
+  }
   for (int i = (placed >> 32) + threadIdx.x; i < shape.prefill_items; i += Threads) prefill[i] = {};
   for (int i = cut_rows + threadIdx.x; i < shape.merge_items; i += Threads) merge[i] = {};
   __threadfence();

@@ -71,7 +71,7 @@ def sample(
     return tokens.masked_fill(flagged, -1).int()
 
 
-def coarsen(weight: Tensor) -> CoarseWeights:
+def coarsen(weight: Tensor, *, out: CoarseWeights | None = None) -> CoarseWeights:
     """Plain torch takes no shortcut, and needs no copy."""
     return CoarseWeights(weight)
 

@@ -185,8 +185,8 @@ __global__ __launch_bounds__(256, 3) void bound_logits(const __grid_constant__ S
 
 // Leaves each logit exact, or -inf if it cannot win. A block takes up to `Most` rows, and multiplies eight at a time
 // as linear.cu does: its warps split the columns.
-template <int Columns, int Most>
-__global__ __launch_bounds__(256, 2) void rescore_logits(const __grid_constant__ ScreenArguments a) {
+template <int Columns, int Most, int Blocks>
+__global__ __launch_bounds__(256, Blocks) void rescore_logits(const __grid_constant__ ScreenArguments a) {
   constexpr int kPieces = ceil_div(Columns, 256);
   __shared__ uint4 x[4][kPieces * 32 + 4];
   __shared__ float2 partial[2][8][32];

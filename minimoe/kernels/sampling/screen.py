@@ -1,6 +1,7 @@
 """Sampling straight from hidden states, which reads little of the output matrix and gives the same tokens."""
 
 import struct
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,22 +13,27 @@ from minimoe.kernels.sampling.sampling import check_draws, sample
 from minimoe.kernels.types import CoarseWeights
 
 _UNIT_BYTES = 768  # kUnitBytes
-_MOST_ROWS = 1024  # for a block of `rescore_logits`
+_MOST_ROWS = 512  # for a block of `rescore_logits`
 
 
 @operator
-def coarsen(weight: Tensor) -> CoarseWeights:
-    """`weight`, `[vocab, columns]`, with a copy in 6 bits for `sample_head`."""
+def coarsen(weight: Tensor, *, out: CoarseWeights | None = None) -> CoarseWeights:
+    """`weight`, `[vocab, columns]`, with a copy in 6 bits for `sample_head`. It may reuse `out`'s."""
     check("weight", weight, activation_types(weight), (None, None), weight.device, strided=True, aligned=True)
+    require(out is None or out.weight.shape == weight.shape, "out must be made from a weight of that shape")
     divert_cpu(weight)
     rows, columns = weight.shape
     require(CoarseWeights.takes(columns), f"weight must be a multiple of 64 wide, up to 4,096, not {columns}")
     tiles = -(-rows // 16)
-    codes = weight.new_empty(tiles, columns // 64, _UNIT_BYTES, dtype=torch.uint8)
-    facts = weight.new_empty(16 * tiles, 2, dtype=torch.float32)
+    out = out or CoarseWeights(
+        weight,
+        weight.new_empty(tiles, columns // 64, _UNIT_BYTES, dtype=torch.uint8),
+        weight.new_empty(16 * tiles, 2, dtype=torch.float32),
+        weight.new_zeros(1, dtype=torch.int32),
+    )
     kernel = jit.Kernel("sampling/screen.cu", f"coarsen<{columns}>")
-    jit.launch(kernel, weight.device, 2 * tiles, 256, jit.rows(weight), rows, codes, facts)
-    return CoarseWeights(weight, codes, facts, weight.new_zeros(1, dtype=torch.int32))
+    jit.launch(kernel, weight.device, 2 * tiles, 256, jit.rows(weight), rows, out.codes, out.facts)
+    return replace(out, weight=weight)
 
 
 @operator
@@ -67,7 +73,8 @@ def sample_head(
     )
     kernel = jit.Kernel("sampling/screen.cu", f"bound_logits<{columns}>")
     jit.launch(kernel, device, len(guesses), 256, arguments)
-    waves = -(-vocab // (2 * sms * _MOST_ROWS))
-    kernel = jit.Kernel("sampling/screen.cu", f"rescore_logits<{columns}, {_MOST_ROWS}>")
-    jit.launch(kernel, device, 2 * sms * waves, 256, arguments)
+    together = 3 if columns <= 3072 else 2  # blocks on an SM, as their registers allow
+    waves = -(-vocab // (together * sms * _MOST_ROWS))
+    kernel = jit.Kernel("sampling/screen.cu", f"rescore_logits<{columns}, {_MOST_ROWS}, {together}>")
+    jit.launch(kernel, device, together * sms * waves, 256, arguments)
     return sample(logits, *settings, flag_nan=True)
