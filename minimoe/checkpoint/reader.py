@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -13,26 +15,8 @@ from minimoe.checkpoint.files import CheckpointError
 from minimoe.checkpoint.headers import Stored
 
 _CHUNK = 4 << 20
-_Piece = tuple[Path, int, int]  # file, offset, bytes
-
-
-def _chunks(tensors: Iterable[Stored]) -> Iterator[list[_Piece]]:
-    """Cut the tensors' bytes, taken end to end, into chunks of `_CHUNK`. The last may be shorter."""
-    pieces: list[_Piece] = []
-    room = _CHUNK
-    for tensor in tensors:
-        done = 0
-        while done < tensor.nbytes:
-            size = min(room, tensor.nbytes - done)
-            pieces.append((tensor.path, tensor.offset + done, size))
-            done += size
-            room -= size
-            if not room:
-                yield pieces
-                pieces = []
-                room = _CHUNK
-    if pieces:
-        yield pieces
+_LEAST_CHUNK = 256 << 10  # less is not worth waking a thread for
+_THREADS = min(12, os.cpu_count() or 1)
 
 
 class Reader:
@@ -43,7 +27,7 @@ class Reader:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._pool = ThreadPoolExecutor(min(12, os.cpu_count() or 1), "minimoe-read")
+        self._pool = ThreadPoolExecutor(_THREADS, "minimoe-read")
         self._local = threading.local()
         self._files: dict[Path, int] = {}
 
@@ -51,34 +35,38 @@ class Reader:
         """Fill the contiguous `out` with the tensors' bytes, end to end."""
         for path in {tensor.path for tensor in tensors} - self._files.keys():
             self._files[path] = os.open(path, os.O_RDONLY)
-        targets = out.view(-1).view(torch.uint8).split(_CHUNK)
-        list(self._pool.map(self._read_chunk, targets, _chunks(tensors)))
+        size = min(max(-(-out.nbytes // _THREADS), _LEAST_CHUNK), _CHUNK)
+        ends = list(accumulate(tensor.nbytes for tensor in tensors))
+        targets = out.view(-1).view(torch.uint8).split(size)
+        list(self._pool.map(partial(self._read_chunk, tensors, ends), range(0, out.nbytes, size), targets))
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         for descriptor in self._files.values():
             os.close(descriptor)
 
-    def _read_chunk(self, target: Tensor, pieces: list[_Piece]) -> None:
+    def _read_chunk(self, tensors: list[Stored], ends: list[int], start: int, target: Tensor) -> None:
         if self._stream is None:
-            self._read_pieces(target, pieces)
+            self._read_bytes(tensors, ends, start, target.numpy().data)
             return
         with torch.inference_mode(), torch.cuda.stream(self._stream):
             if not hasattr(self._local, "pinned"):
                 self._local.pinned = torch.empty(_CHUNK, dtype=torch.uint8, pin_memory=True)
-            self._read_pieces(self._local.pinned, pieces)
-            target.copy_(self._local.pinned[: len(target)])  # only this thread waits; the others read on
+            staged = self._local.pinned[: len(target)]
+            self._read_bytes(tensors, ends, start, staged.numpy().data)
+            target.copy_(staged)  # only this thread waits; the others read on
 
-    def _read_pieces(self, target: Tensor, pieces: list[_Piece]) -> None:
-        free = target.numpy().data
-        for path, offset, size in pieces:
-            while size:
-                try:
-                    count = os.preadv(self._files[path], [free[:size]], offset)
-                except OSError as error:
-                    raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-                if not count:
-                    raise CheckpointError(f"{path} became shorter while it was being read")
-                free = free[count:]
-                offset += count
-                size -= count
+    def _read_bytes(self, tensors: list[Stored], ends: list[int], start: int, free: memoryview) -> None:
+        """Fill `free` from the byte `start` of the tensors, of which each ends at its byte in `ends`."""
+        while free:
+            index = bisect_right(ends, start)
+            path, offset, nbytes, _, _ = tensors[index]
+            left = ends[index] - start
+            try:
+                count = os.preadv(self._files[path], [free[:left]], offset + nbytes - left)
+            except OSError as error:
+                raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+            if not count:
+                raise CheckpointError(f"{path} became shorter while it was being read")
+            free = free[count:]
+            start += count

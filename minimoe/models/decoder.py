@@ -77,17 +77,17 @@ class Decoder:
 
 def weight_bytes(part: object) -> int:
     """The memory within a part of a model, counting shared tensors once."""
-    return sum(dict(_holdings(part)).values())
+    found = [x for x, _ in tensors(part)]
+    storages = {x.untyped_storage() for x in found if not x.is_mkldnn}
+    return sum(storage.nbytes() for storage in storages) + sum(x.nbytes for x in found if x.is_mkldnn)
 
 
-def _holdings(part: object) -> Iterator[tuple[object, int]]:
-    """Each owner of memory within `part`, and its size."""
+def tensors(part: object, owner: object = None) -> Iterator[tuple[Tensor, object]]:
+    """Each tensor within `part`, and the record that holds it."""
     if isinstance(part, Tensor):
-        yield part.untyped_storage(), part.untyped_storage().nbytes()
-    elif isinstance(part, PackedWeights):
-        yield id(part), part.nbytes
+        yield part, owner
     elif is_dataclass(part):
-        yield from _holdings(list(vars(part).values()))
+        yield from tensors(list(vars(part).values()), part)
     elif isinstance(part, list | tuple):
         for item in part:
-            yield from _holdings(item)
+            yield from tensors(item, owner)

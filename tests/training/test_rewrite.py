@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from benchmarks import synth_checkpoint
 from minimoe.engine.training.names import Names
 from minimoe.engine.training.rewrite import rewrite
-from minimoe.engine.training.sleep import Parked, tensors
+from minimoe.engine.training.sleep import Parked
 from minimoe.models.communicator import Communicator
+from minimoe.models.decoder import tensors
 from minimoe.models.loader import load_model
 from tests.checkpoints import FAMILIES, load_reference, write_checkpoint
 from tests.models import quantize as q

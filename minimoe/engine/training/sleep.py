@@ -1,8 +1,6 @@
 """Takes a model's weights off its GPU, and puts them back. The tensors stay, at new addresses."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import is_dataclass
 
 import numpy as np
 import torch
@@ -10,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minimoe.kernels.types import PackedWeights
-from minimoe.models.decoder import Decoder
+from minimoe.models.decoder import Decoder, tensors
 from minimoe.models.parts import Linear
 
 _CHUNK = 16 << 20
@@ -52,17 +50,6 @@ class Parked:
             if storage not in self._copies:
                 _bytes(storage).zero_()
         _exchange(self._copies, to_host=False)
-
-
-def tensors(part: object, owner: object = None) -> Iterator[tuple[Tensor, object]]:
-    """Each tensor within `part`, and the record that holds it."""
-    if isinstance(part, Tensor):
-        yield part, owner
-    elif is_dataclass(part):
-        yield from tensors(list(vars(part).values()), part)
-    elif isinstance(part, list | tuple):
-        for item in part:
-            yield from tensors(item, owner)
 
 
 def _bytes(storage: torch.UntypedStorage) -> Tensor:
