@@ -13,6 +13,7 @@ from benchmarks.serving_tools import read_metrics, serving
 from minimoe.engine.options import EngineOptions
 from minimoe.jobs.source import ModelSource
 from minimoe.server.main import serve
+from tests.parallel.processes import has_ended, listening
 from tests.server.scripted import events, wait_for
 
 CPU = ("--device", "cpu")
@@ -20,12 +21,6 @@ CPU = ("--device", "cpu")
 
 def engine_of(server):
     return wait_for(psutil.Process(server.process.pid).children)[0]
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def start_requests(pool, server, tokens):
@@ -39,10 +34,14 @@ def start_requests(pool, server, tokens):
 def test_sigterm_finishes_open_requests(small_model):
     with serving(small_model, *CPU, "--shutdown-timeout", "300") as server, ThreadPoolExecutor() as pool:
         engine = engine_of(server)
-        whole, streamed = start_requests(pool, server, 1000)
+        whole, streamed = start_requests(pool, server, 200)
+        engine.suspend()  # so that they are still open when the server stops listening
         engine.terminate()  # a service manager signals both
         server.process.terminate()
-        assert whole.result().json()["usage"]["completion_tokens"] == 1000
+        wait_for(lambda: not listening(psutil.Process(server.process.pid)))
+        assert not whole.done() and not streamed.done()
+        engine.resume()
+        assert whole.result().json()["usage"]["completion_tokens"] == 200
         assert events(streamed.result())[-1]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(60) == 0
         assert has_ended(engine)
