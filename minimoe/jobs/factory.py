@@ -1,6 +1,7 @@
 """From what a caller gives to a job."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
@@ -57,7 +58,8 @@ class JobFactory:
         if chat.tools and not form.calls_tools:
             raise ValueError("tools are not supported: minimoe cannot parse this model's calls")
         if form.stop_ids and not params.ignore_eos:
-            params = replace(params, stop_token_ids=(*(params.stop_token_ids or ()), *form.stop_ids))
+            params = copy(params)  # `replace` would check every field again
+            params.stop_token_ids = (*(params.stop_token_ids or ()), *form.stop_ids)
         self.limits.check_params(params)
         chat = as_functions(chat)
         ids = self.render(chat, params.structured_outputs, self._token_limit(params))
