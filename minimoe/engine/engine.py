@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -55,8 +56,10 @@ class Engine:
             self._expert_counts = expert_counts(started.runner.model)
         runner, self._scheduler, self.limits, capacity = started
         self._requests = RequestFactory(self.limits, options.seed)
-        loop = partial(RecordingLoop, model=runner.model) if options.enable_return_routed_experts else Loop
-        self._loop = loop(self._scheduler, leader or runner, overlap=on_gpu)
+        self._loop = Loop(self._scheduler, leader or runner, overlap=on_gpu)
+        if options.enable_return_routed_experts:
+            self._loop = RecordingLoop(self._scheduler, leader or runner, on_gpu, runner.model)
+            self.limits = replace(self.limits, routed_experts=self._loop.experts_per_token)
         announcing = leader.announcing if leader else nullcontext
         self._training = Training(Share(runner, capacity), self._scheduler, self._on_device, announcing)
         self._free = weakref.finalize(self, (leader or runner).close)

@@ -23,6 +23,7 @@ class Limits:
     max_model_len: int
     max_logprobs: int = 128
     eos_token_ids: tuple[int, ...] = ()
+    routed_experts: int = 0  # that it reports for each token
 
     def check_params(self, params: SamplingParams) -> None:
         """Raise `ValueError` unless the engine can run these, with a prompt that passes the two below."""

@@ -33,6 +33,7 @@ TOKENIZED = 1 << 20  # tokens from /tokenize or to /detokenize, unless the conte
 TOKENIZED_LENGTH = 4 << 20  # characters of a prompt for /tokenize
 DECODED_BYTES = 64 << 20  # of the text that /detokenize or echo gives back
 REPLY_ENTRIES = 1 << 23  # tokens and logprobs, in a reply that is not streamed or about the prompts
+ROUTED_EXPERTS = 1 << 28  # expert ids in a reply, if the server reports them
 UNREAD_BYTES = 32 << 20  # of memory, for what a stream has not sent because the socket is full
 
 # All requests together

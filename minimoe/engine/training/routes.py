@@ -82,6 +82,7 @@ class RecordingLoop(Loop):
         self._routes = model.routes
         self._size = scheduler.cache.paging.tables[0].page_size
         self._shape = len(routers), routers[0].gating.k
+        self.experts_per_token = len(routers) * routers[0].gating.k
         self._dtype = np.uint8 if routers[0].experts <= 256 else np.uint16
         self._pages: dict[int, _Page] = {}  # by their number in the pool
         self._tables: dict[int, dict[int, int]] = {}  # each slot's

@@ -75,6 +75,12 @@ class ChoicesWriter(SampledWriter):
         self._chunk_head = b"data: " + self.dumps(self._head | {"object": self.chunk_object})[:-1]
         self._chunk_tail = b',"usage":null' if body.stream_options.include_usage else b""
         self._begun: set[Choice] = set()
+        if each := model.limits.routed_experts:  # they are held until a choice ends, also in a stream
+            new = model.limits.max_model_len if job.params.max_tokens is None else job.params.max_tokens
+            tokens = sum(min(len(c.prompt.ids) + new, model.limits.max_model_len) for c in job.choices)
+            if tokens * each > bounds.ROUTED_EXPERTS:
+                limit = f"the limit of {bounds.ROUTED_EXPERTS} routed experts"
+                raise ValueError(f"the reply could be over {limit}: split the request, or lower max_tokens")
 
     @abstractmethod
     def _whole_entry(self, choice: Choice) -> Object: ...
