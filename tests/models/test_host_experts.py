@@ -13,6 +13,7 @@ from minimoe.models.host_experts import HostExperts
 from minimoe.models.loader import load_model
 from tests.checkpoints import FAMILIES, write_checkpoint
 from tests.engine.drive import run
+from tests.engine.speculating import always_draft, guessable_checkpoint
 from tests.models.driver import IDS, load, logprobs
 from tests.models.test_formats import write_case
 from tests.parallel.test_shares import on_ranks
@@ -31,10 +32,10 @@ def folder(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"), "gpt_oss", num_hidden_layers=6)
 
 
-def load_apart(folder, slots=2, communicator=None):
+def load_apart(folder, slots=2, communicator=None, **options):
     """With room for the overflows and for `slots` experts a layer."""
     host = HostExperts(CPU)
-    decoder = load_model(folder, CPU, torch.float32, communicator, host=host)
+    decoder = load_model(folder, CPU, torch.float32, communicator, host=host, **options)
     host.allocate(host._pool_bytes([min(slots, layer.experts) for layer in host.layers]))
     return decoder
 
@@ -112,6 +113,18 @@ def test_the_engine_counts_hits_and_misses(folder):
         stats.expert_hits, stats.expert_misses
     )
     assert resident.stats().expert_hits == resident.stats().expert_misses == 0
+
+
+def test_a_next_token_layer_has_host_experts_too(tmp_path):
+    folder = guessable_checkpoint(tmp_path, "qwen3_5_moe_text", True)
+    options = EngineOptions(
+        device="cpu", dtype="float32", kv_cache_tokens=256, speculative_config={"method": "mtp"}
+    )
+    request = [(IDS[:20], SamplingParams(temperature=0, max_tokens=12, logprobs=1))]
+    decoder = load_apart(folder, predicts=True)
+    assert len(decoder.host.layers) == len(decoder.layers) + 1
+    apart = always_draft(Engine(str(folder), options, decoder=decoder))
+    assert run(apart, request) == run(always_draft(Engine(str(folder), options)), request)
 
 
 def test_too_little_host_memory_says_by_how_much(folder, monkeypatch):
