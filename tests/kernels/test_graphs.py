@@ -3,6 +3,8 @@
 A replay on new inputs must give the bits that the same calls give one at a time.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -82,3 +84,22 @@ def test_attention_layers(device, rows):
             yield y
 
     check_replays(layers, x)
+
+
+def test_a_product_waits_for_its_first_weights(device):
+    """At the head of a graph, a block's tokens can land before its weights have been asked for."""
+    if device.type == "cpu":
+        pytest.skip("a rehearsal cannot capture a graph")
+    x = randn(1, 2816, device=device)
+    weight = randn(32768, 2816, device=device)
+    packed = replace(kernels.pack_weights(weight[None]), invariant=True)
+    want = kernels.linear(x, packed, out_dtype=torch.float32)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = kernels.linear(x, packed, out_dtype=torch.float32, prefetch=True)
+    wrong = 0
+    for _ in range(2000):
+        kernels.linear(x, weight)  # takes the caches, and the shared memory
+        graph.replay()
+        wrong += (got != want).any()
+    assert wrong == 0

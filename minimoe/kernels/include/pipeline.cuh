@@ -178,7 +178,7 @@ struct Ring {
 
   __device__ void release() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty()) : "memory"); }
 
-  // A whole warp adds `bytes` to this stage, before its `publish`. On Hopper TMA moves them.
+  // A whole warp adds `bytes` to this stage, before its `publish_copied`. On Hopper TMA moves them.
   __device__ void copy_by_warp(uint32_t to, const uint8_t* from, int bytes, uint64_t policy) const {
 #if MINIMOE_HOPPER
     if (elect_one()) {
@@ -192,6 +192,15 @@ struct Ring {
 #else
     for (int at = lane_id() * 16; at < bytes; at += 512) copy_async(to + at, from + at);
 #endif
+  }
+
+  // On Hopper, `publish` arrives by another route than the count of bytes does, and could overtake it.
+  __device__ void publish_copied() const {
+    if constexpr (kHopper) {
+      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(full()) : "memory");
+    } else {
+      publish();
+    }
   }
 
  private:

@@ -111,7 +111,7 @@ struct GroupedProduct {
         if (ring.lap == 1 && ring.stage == 0) wait_for_inputs(), start_next_kernel();
         ring.acquire();
         load_weights(ring, first_band, item, step);
-        ring.publish();
+        ring.publish_copied();
       }
     });
   }

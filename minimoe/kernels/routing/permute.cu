@@ -59,7 +59,7 @@ __global__ __launch_bounds__(128, 2) void spread_rows(Rows<const Word> x, const 
       for (int i = lane_id(); i < words; i += 32) staged[token * Words + i] = from[i];
     }
   }
-  kBulk ? ring.publish() : __syncthreads();
+  kBulk ? ring.publish_copied() : __syncthreads();
   wait_for_inputs();
   start_next_kernel();
 
