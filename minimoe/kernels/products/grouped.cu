@@ -81,8 +81,12 @@ struct GroupedProduct {
       int passed = 0;
       for (int g = lane_id(); g < M::kGroups; g += 32) passed += first_tile[g + 1] <= tile;
       const int group = __reduce_add_sync(kAllLanes, passed);
-      const int row = first_row[group] + (tile - first_tile[group]) * T::kTokens;
-      return {group, row, min(T::kTokens, first_row[group + 1] - row), (index + turned) % kRowTiles * T::kBands};
+      // A group's tiles are of about one size, as a small remainder would cost nearly as much as a larger one.
+      const int steps = (first_tile[group + 1] - first_tile[group]) * T::kTokenStep;
+      const int size =
+          T::kTokens <= 32 ? T::kTokens : ceil_div(first_row[group + 1] - first_row[group], steps) * T::kTokenStep;
+      const int row = first_row[group] + (tile - first_tile[group]) * size;
+      return {group, row, min(size, first_row[group + 1] - row), (index + turned) % kRowTiles * T::kBands};
     }
   };
 
