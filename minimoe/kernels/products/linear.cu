@@ -11,10 +11,12 @@
 namespace minimoe {
 
 // `Halves` is 1 for up to 8 tokens, and 2 for up to 16. Dynamic shared memory: Depth * Warps * 512 bytes.
+// Nothing is done if `unless` points to anything but zero.
 template <class Out, int Columns, int Halves, int Warps, int Depth>
 __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<const bf16> x, Rows<const bf16> weight,
                                                                           const bf16* bias, Rows<Out> y, int tokens,
-                                                                          int outputs, bool prefetch) {
+                                                                          int outputs, bool prefetch,
+                                                                          const int64_t* unless = nullptr) {
   constexpr int kPieces = ceil_div(Columns, Warps * 32);  // of a row, for each thread
   constexpr bool kKeepX = kPieces <= 8, kEven = Columns == kPieces * Warps * 32;
   extern __shared__ uint4 ring[];
@@ -39,6 +41,7 @@ __global__ __launch_bounds__(Warps * 32, Halves == 1 ? 2 : 1) void linear(Rows<c
 
   // Fill the ring.
   start_early_or_wait(prefetch);
+  if (unless && *unless) return;
 #pragma unroll
   for (int i = 0; i < Depth; ++i) request(first_slot + i * kSlotBytes, blockIdx.x, i);
   // The bias is cold too, and its loads would queue behind the weights', tile after tile.

@@ -65,16 +65,24 @@ def linear(
         return product if bias is None else product.add_(bias)
 
     y = x.new_empty(tokens, outputs, dtype=dtype)
+    launch_few(x, weight, bias, y, prefetch)
+    return y
+
+
+def launch_few(
+    x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, prefetch: bool, unless: Tensor | None = None
+) -> None:
+    tokens, columns = x.shape
+    outputs = len(weight)
     card = jit.target(x.device)
     pieces = -(-columns // (16 * 32))  # of a row, for each thread, if there are 16 warps
     warps = max(4, -(-columns // (pieces * 32)))
     depth = min(_RING_BYTES, card.shared_bytes - 17 * 1024) // (warps * 512)
-    name = f"linear<{jit.ctype(dtype)}, {columns}, {1 if tokens <= 8 else 2}, {warps}, {depth}>"
+    name = f"linear<{jit.ctype(y.dtype)}, {columns}, {1 if tokens <= 8 else 2}, {warps}, {depth}>"
     grid = min(card.sms, -(-outputs // 8)) if tokens else 0
-    arguments = (jit.rows(x), jit.rows(weight), bias, jit.rows(y), tokens, outputs, prefetch)
+    arguments = (jit.rows(x), jit.rows(weight), bias, jit.rows(y), tokens, outputs, prefetch, unless)
     kernel = jit.Kernel("products/linear.cu", name)
     jit.launch(kernel, x.device, grid, warps * 32, *arguments, shared=depth * warps * 512)
-    return y
 
 
 @operator

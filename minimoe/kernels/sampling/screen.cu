@@ -184,9 +184,9 @@ __global__ __launch_bounds__(256, 3) void bound_logits(const __grid_constant__ S
 }
 
 // Leaves each logit exact, or -inf if it cannot win. A block takes up to `Most` rows, and multiplies eight at a time
-// as linear.cu does: its warps split the columns.
-template <int Columns, int Most, int Blocks>
-__global__ __launch_bounds__(256, Blocks) void rescore_logits(const __grid_constant__ ScreenArguments a) {
+// as linear.cu does: its warps split the columns. In a step that is not screened, that kernel has made all of them.
+template <int Columns, int Most>
+__global__ __launch_bounds__(256, 1) void rescore_logits(const __grid_constant__ ScreenArguments a) {
   constexpr int kPieces = ceil_div(Columns, 256);
   __shared__ uint4 x[4][kPieces * 32 + 4];
   __shared__ float2 partial[2][8][32];
@@ -205,6 +205,20 @@ __global__ __launch_bounds__(256, Blocks) void rescore_logits(const __grid_const
   if (threadIdx.x == 0) count = 0;
   wait_for_inputs();
   start_next_kernel();
+  const bool reports = blockIdx.x == gridDim.x / 2 && threadIdx.x == 0;
+  if (a.guesses[0] == 0) {
+    if (reports) *a.pause = max(*a.pause - 1, 0);
+    for (int row = first + threadIdx.x / 4; a.cap && t < a.tokens && row < end; row += 64) {
+      a.logits[t][row] = a.capped(a.logits[t][row]);
+    }
+    return;
+  }
+
+  // All that does not depend on the guess is requested first.
+  const Contest contest(a.draws, token);
+  float bounds[Most / 64];
+#pragma unroll
+  for (int i = 0; i < Most / 64; ++i) bounds[i] = a.logits[token][min(first + threadIdx.x / 4 + 64 * i, a.vocab - 1)];
   for (int at = threadIdx.x / 4; at < kPieces * 32; at += 64) {
     copy_async(shared_address(&x[t][at]), a.x[token] + min(8 * at, Columns - 8), 8 * at < Columns);
   }
@@ -228,24 +242,16 @@ __global__ __launch_bounds__(256, Blocks) void rescore_logits(const __grid_const
 
   // Each token's guess, and its true score.
   Entry guess = 0;
+#pragma unroll 8
   for (int i = threadIdx.x; i < 4 * a.guess_count; i += 256) guess = max(guess, a.guesses[i]);
   wait_for_copies<0>();
   guess = best_for_token(guess);
-  const bool screened = guess != 0;
-  const Contest contest(a.draws, token);
-  if (screened) {
-    read(a.weight[token_of(__shfl_sync(kAllLanes, guess, g % 4))]);
-    const float logit = multiply(nullptr);
-    if (warp == 0 && g == t) floors[t] = entry_of(contest.score(logit, token_of(guess)), token_of(guess));
-    __syncthreads();
-  }
+  read(a.weight[token_of(__shfl_sync(kAllLanes, guess, g % 4))]);
+  const float guessed = multiply(nullptr);
+  if (warp == 0 && g == t) floors[t] = entry_of(contest.score(guessed, token_of(guess)), token_of(guess));
+  __syncthreads();
 
   // List the rows that may reach it for any token. A NaN may too.
-  float bounds[Most / 64];
-#pragma unroll
-  for (int i = 0, row = first + threadIdx.x / 4; i < Most / 64; ++i, row += 64) {
-    bounds[i] = screened && row < end ? a.logits[token][row] : kInfinity;
-  }
 #pragma unroll
   for (int i = 0, row = first + threadIdx.x / 4; i < Most / 64; ++i, row += 64) {
     const bool may_win = !(bounds[i] < kInfinity) || entry_of(contest.score(bounds[i], row), row) >= floors[t];
@@ -254,9 +260,7 @@ __global__ __launch_bounds__(256, Blocks) void rescore_logits(const __grid_const
     if (row < end && !wanted && t < a.tokens) a.logits[t][row] = -kInfinity;
   }
   __syncthreads();
-  if (blockIdx.x == gridDim.x / 2 && threadIdx.x == 0) {
-    *a.pause = screened && 2 * count > each ? kPausedSteps : max(*a.pause - 1, 0);
-  }
+  if (reports && 4 * count > each) *a.pause = kPausedSteps;
 
   const auto row_at = [&](int at) { return at < count ? a.weight[listed[min(at + g, count - 1)]] : nullptr; };
   if (count > 0) read(row_at(0));

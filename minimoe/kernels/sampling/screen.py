@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from minimoe.kernels.products.linear import launch_few
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.runtime.checks import activation_types, check, require
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
@@ -13,7 +14,7 @@ from minimoe.kernels.sampling.sampling import check_draws, sample
 from minimoe.kernels.types import CoarseWeights
 
 _UNIT_BYTES = 768  # kUnitBytes
-_MOST_ROWS = 512  # for a block of `rescore_logits`
+_MOST_ROWS = 2048  # for a block of `rescore_logits`
 
 
 @operator
@@ -73,8 +74,7 @@ def sample_head(
     )
     kernel = jit.Kernel("sampling/screen.cu", f"bound_logits<{columns}>")
     jit.launch(kernel, device, len(guesses), 256, arguments)
-    together = 3 if columns <= 3072 else 2  # blocks on an SM, as their registers allow
-    waves = -(-vocab // (together * sms * _MOST_ROWS))
-    kernel = jit.Kernel("sampling/screen.cu", f"rescore_logits<{columns}, {_MOST_ROWS}, {together}>")
-    jit.launch(kernel, device, together * sms * waves, 256, arguments)
+    launch_few(x, head.weight, None, logits, False, unless=guesses)  # for a call that is not screened
+    kernel = jit.Kernel("sampling/screen.cu", f"rescore_logits<{columns}, {_MOST_ROWS}>")
+    jit.launch(kernel, device, max(sms, -(-vocab // _MOST_ROWS)), 256, arguments)
     return sample(logits, *settings, flag_nan=True)
