@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from minimoe.models.decoder import Decoder
 
 SLICE = 512  # rows of logits that exist at once: enough for the output product to be bound by arithmetic
 SLICE_SIZES = ladder(SLICE)
+_KEPT_BIASES = 32  # stay on the device while their requests run; each may take 2 MB
 
 
 class Logprobs(NamedTuple):
@@ -48,6 +50,7 @@ class Sampler:
         self.hidden = torch.zeros(
             sizes.logit_rows[-1], model.hidden_size, dtype=model.dtype, device=model.device
         )
+        self._biases: WeakKeyDictionary[Bias, list[Tensor]] = WeakKeyDictionary()
         self._coarse: CoarseWeights | None = None
 
     def take_shortcut(self) -> None:
@@ -109,8 +112,10 @@ class Sampler:
         return _logprobs(raw[: len(chosen)], chosen, edits.top)
 
     def _add_bias(self, logits: Tensor, rows: Tensor, bias: Bias) -> None:
-        offsets = logits.new_zeros(logits.shape[1])
-        offsets.index_add_(0, upload(bias.tokens, self._device), upload(bias.offsets, self._device))
+        entries = self._biases.get(bias) or [upload(x, self._device) for x in (bias.tokens, bias.offsets)]
+        if len(self._biases) < _KEPT_BIASES:
+            self._biases[bias] = entries
+        offsets = logits.new_zeros(logits.shape[1]).index_add_(0, *entries)
         logits.index_add_(0, rows, offsets.expand(len(rows), -1))
 
     def _within(self, part: slice, rows: NDArray, *columns: NDArray) -> list[Tensor]:
