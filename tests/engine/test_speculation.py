@@ -15,7 +15,7 @@ from minimoe.engine.speculation.drafters import Lookup
 from minimoe.engine.speculation.payoff import Costs
 from minimoe.engine.speculative_config import parse_speculation
 from tests.checkpoints import write_checkpoint
-from tests.engine.drive import assert_same, check_nan, run, start
+from tests.engine.drive import assert_same, check_nan, run, runner_of, start
 from tests.engine.fake_runner import Drafts, FakeEngine, expected
 from tests.engine.speculating import always_draft, guessable_checkpoint
 
@@ -79,6 +79,17 @@ def test_chunks_preemption_and_the_end_of_the_context_change_nothing(case):
     assert_same(run(engine, requests()[:4], staggered=True), answers[:4])
     stats = engine.stats()
     assert stats.preemptions and stats.accepted_tokens and not stats.pages_used
+
+
+def test_the_next_token_layer_drafts_under_its_requests_penalties_and_no_others(tmp_path):
+    folder = guessable_checkpoint(tmp_path, "glm4_moe", True)
+    engine = always_draft(start(folder, kv_cache_tokens=256, speculative_config={"method": "mtp"}))
+    forced = [([1], SamplingParams(max_tokens=13, logit_bias={token: 100.0})) for token in (5, 6)]
+    for requests in forced, forced[1:], [([1], SamplingParams(max_tokens=13, seed=0))]:
+        before = engine.stats().accepted_tokens
+        run(engine, requests)
+        assert (engine.stats().accepted_tokens - before == 9 * len(requests)) == (requests[0] in forced)
+    assert not runner_of(engine)._penalized
 
 
 def test_drafts_follow_new_weights_and_sleep_and_keep_the_routed_experts(tmp_path):

@@ -139,6 +139,7 @@ def test_adjust_logits(device):
     want, old = logits.clone(), logits[rows, tokens]
     want[rows, tokens] = torch.where(old > 0, old / penalty, old * penalty) + offset
     kernels.adjust_logits(logits, rows, tokens, penalty, offset)
+    kernels.adjust_logits(logits, -1 - rows, tokens, penalty, offset)  # padding
     assert_close(logits, want)
     kernels.adjust_logits(
         logits, rows[:1], tokens[:1], penalty[:1], torch.full((1,), -math.inf, device=device)

@@ -56,7 +56,7 @@ class Lookup:
     def __init__(self, sizes: range) -> None:
         self._sizes = sizes
         self._acceptances = [Acceptance(prior) for prior in _MATCH_PRIORS]
-        self._table = memoryview(np.zeros(0, np.int32))
+        self._table = np.zeros(0, np.int32).data
         self._shift = 64
         self._length = 0  # of the text that the table has
         self._source = 0  # the token after the match
@@ -106,7 +106,7 @@ class Lookup:
         """Make a table of all runs but those that end with the last token."""
         bits = (_ROOM * (len(text) + _BEHIND) * len(self._sizes)).bit_length()
         table = np.zeros(1 << bits, np.int32)
-        self._table = memoryview(table)
+        self._table = table.data
         self._shift = 64 - bits
         self._length = len(text) - 1
         self._matched = 0

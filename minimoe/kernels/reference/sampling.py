@@ -110,6 +110,7 @@ def cap_logits(logits: Tensor, cap: float) -> None:
 
 def adjust_logits(logits: Tensor, rows: Tensor, tokens: Tensor, penalty: Tensor, offset: Tensor) -> None:
     """Apply a repetition penalty, then an offset, to distinct (row, token) pairs, in place."""
+    rows, tokens, penalty, offset = (column[rows >= 0] for column in (rows, tokens, penalty, offset))
     x = logits[rows, tokens]
     logits[rows, tokens] = torch.where(x > 0, x / penalty, x * penalty) + offset
 

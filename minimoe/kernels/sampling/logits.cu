@@ -28,7 +28,7 @@ __global__ void adjust_logits(Rows<float> logits, const int* rows, const int* to
   const int i = blockIdx.x * Threads + threadIdx.x;
   wait_for_inputs();
   start_next_kernel();
-  if (i >= count) return;
+  if (i >= count || rows[i] < 0) return;
   float& logit = logits[rows[i]][tokens[i]];
   logit = __fadd_rn(logit > 0 ? logit / penalty[i] : logit * penalty[i], offset[i]);
 }

@@ -94,7 +94,10 @@ def cap_logits(logits: Tensor, cap: float) -> None:
 
 @operator
 def adjust_logits(logits: Tensor, rows: Tensor, tokens: Tensor, penalty: Tensor, offset: Tensor) -> None:
-    """In place, for distinct (row, token) pairs: `x = (x / penalty if x > 0 else x * penalty) + offset`."""
+    """In place, for distinct (row, token) pairs: `x = (x / penalty if x > 0 else x * penalty) + offset`.
+
+    An entry whose row is negative is skipped.
+    """
     _check_logits(logits)
     check("rows", rows, torch.int32, (None,), logits.device)
     check("tokens", tokens, torch.int32, rows.shape, logits.device)
