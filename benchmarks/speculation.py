@@ -13,7 +13,8 @@ import json
 import random
 import time
 from bisect import bisect_left
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from profile_step import table, trace
@@ -26,7 +27,7 @@ from minimoe.engine.speculation.drafters import Guess, Lookup
 from minimoe.engine.speculation.payoff import Costs
 
 CONTEXTS = (1024, 32768)
-ROUNDS = 100
+ROUNDS = 40
 SETTINGS = {"device": "cuda", "max_model_len": 34816, "max_num_seqs": 64, "kv_cache_tokens": 2**16}
 GREEDY = partial(SamplingParams, temperature=0, ignore_eos=True)
 
@@ -51,10 +52,10 @@ def step_ms(engine: Engine, context: int, profile: bool = False) -> float:
         pass
 
     def run(steps: int) -> float:
-        start = time.perf_counter()
+        began = time.perf_counter()
         for _ in range(steps):
             engine.step()
-        return 1e3 * (time.perf_counter() - start) / steps
+        return 1e3 * (time.perf_counter() - began) / steps
 
     best = min(run(ROUNDS) for _ in range(3))
     if profile:
@@ -65,7 +66,7 @@ def step_ms(engine: Engine, context: int, profile: bool = False) -> float:
     return best
 
 
-def rates(engine: Engine, runs: int) -> dict[str, float]:
+def rate(engine: Engine, workload: str, runs: int) -> float:
     def generate(prompts, new_tokens, temperature, top_p):
         answers = [[] for _ in prompts]
         for number, (prompt, count) in enumerate(zip(prompts, new_tokens, strict=True)):
@@ -75,8 +76,7 @@ def rates(engine: Engine, runs: int) -> dict[str, float]:
                 answers[output.request_id] += output.token_ids
         return answers
 
-    workloads = Workloads(generate, engine.limits.vocab_size, runs)
-    return {name: workloads.run(name) for name in ("decode_b1", "batch_64")}
+    return Workloads(generate, engine.limits.vocab_size, runs).run(workload)
 
 
 def break_even(ratio: float, drafts: int) -> float:
@@ -84,58 +84,62 @@ def break_even(ratio: float, drafts: int) -> float:
     return bisect_left(range(101), ratio, key=lambda p: sum((p / 100) ** i for i in range(drafts + 1))) / 100
 
 
+def report(**figures: object) -> None:
+    print(json.dumps({k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}), flush=True)
+
+
+def start(checkpoint: str, method: str, **options: object) -> tuple[Engine, Engine]:
+    """An engine that speculates, and a plain one on the same weights."""
+    settings = SETTINGS | options
+    engine = Engine(checkpoint, EngineOptions(**settings, speculative_config={"method": method}))
+    if method == "ngram":
+        engine._scheduler.drafter = partial(Useless, engine.limits.vocab_size)
+    return engine, Engine(checkpoint, EngineOptions(**settings), decoder=engine._loop.runner.model)
+
+
+def time_rounds(engine: Engine, plain: Engine) -> None:
+    for context in CONTEXTS:
+        plain_ms = step_ms(plain, context)
+        for drafts in 1, 2, 3:
+            with fixed_count(engine, drafts):
+                ms = step_ms(engine, context)
+            even = break_even(ms / plain_ms, drafts)
+            report(context=context, drafts=drafts, round_ms=ms, plain_ms=plain_ms, break_even=even)
+
+
+def time_useless(engine: Engine, plain: Engine, workload: str, runs: int) -> None:
+    useless, usual = (rate(each, workload, runs) for each in (engine, plain))
+    report(workload=workload, useless_drafts=useless, plain=usual, share=useless / usual)
+
+
+@contextmanager
+def fixed_count(engine: Engine, drafts: int) -> Iterator[None]:
+    """Drafts cost nothing, so every round has all that it may."""
+    scheduler = engine._scheduler
+    usual = scheduler.costs, scheduler.most
+    scheduler.costs, scheduler.most = Costs([1.0] * len(scheduler.costs.steps), verifying=0.5), drafts
+    before = engine.stats().draft_tokens
+    yield
+    assert engine.stats().draft_tokens - before >= (3 * ROUNDS - 1) * drafts
+    scheduler.costs, scheduler.most = usual
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkpoint")
     parser.add_argument("method", choices=["mtp", "ngram"])
-    parser.add_argument("--runs", type=int, default=3, help="of batch_64; 0 times only the rounds")
+    parser.add_argument("--runs", type=int, default=3, help="of batch_64")
     parser.add_argument("--profile", action="store_true", help="show the kernels of a round of three drafts")
     parser.add_argument("--set", nargs="*", default=[], help="further options of the engine, as KEY=JSON")
     args = parser.parse_args()
-    settings = SETTINGS | {key: json.loads(value) for key, value in (s.split("=", 1) for s in args.set)}
-
-    def report(**figures: object) -> None:
-        print(
-            json.dumps({k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}),
-            flush=True,
-        )
-
-    engine = Engine(args.checkpoint, EngineOptions(**settings, speculative_config={"method": args.method}))
-    with closing(
-        Engine(args.checkpoint, EngineOptions(**settings), decoder=engine._loop.runner.model)
-    ) as plain:
-        plain_ms = {context: step_ms(plain, context) for context in CONTEXTS}
-        plain_rates = rates(plain, args.runs) if args.runs else {}
-
-    scheduler = engine._scheduler
-    costs = scheduler.costs
-    if args.method == "ngram":
-        scheduler.drafter = partial(Useless, engine.limits.vocab_size)
-    scheduler.costs = Costs([1.0] * len(costs.steps), verifying=0.5)
-    for context in CONTEXTS:
-        for scheduler.most in (1, 2, 3):
-            before = engine.stats()
-            ms = step_ms(engine, context, args.profile and scheduler.most == 3)
-            after = engine.stats()
-            steps = (
-                after.generated_tokens
-                - after.accepted_tokens
-                - before.generated_tokens
-                + before.accepted_tokens
-            )
-            assert after.draft_tokens - before.draft_tokens >= (steps - 1) * scheduler.most
-            even = break_even(ms / plain_ms[context], scheduler.most)
-            report(
-                context=context,
-                drafts=scheduler.most,
-                round_ms=ms,
-                plain_ms=plain_ms[context],
-                break_even=even,
-            )
-
-    scheduler.costs = costs
-    for name, rate in rates(engine, args.runs).items() if args.runs else ():
-        report(workload=name, useless_drafts=rate, plain=plain_rates[name], share=rate / plain_rates[name])
+    options = {key: json.loads(value) for key, value in (s.split("=", 1) for s in args.set)}
+    engine, plain = start(args.checkpoint, args.method, **options)
+    time_rounds(engine, plain)
+    for workload in "decode_b1", "batch_64":
+        time_useless(engine, plain, workload, args.runs)
+    if args.profile:
+        with fixed_count(engine, 3):
+            step_ms(engine, CONTEXTS[0], profile=True)
 
 
 if __name__ == "__main__":
