@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from minimoe.checkpoint import ahead
 from minimoe.checkpoint.files import CheckpointError
 from minimoe.checkpoint.headers import Stored
 
@@ -33,10 +34,15 @@ class Reader:
 
     def read(self, out: Tensor, tensors: list[Stored]) -> None:
         """Fill the contiguous `out` with the tensors' bytes, end to end."""
-        for path in {tensor.path for tensor in tensors} - self._files.keys():
+        paths = {tensor.path for tensor in tensors}
+        ends = list(accumulate(tensor.nbytes for tensor in tensors))
+        if self._stream is not None and paths <= ahead.copies.keys():
+            for (path, offset, nbytes, _, _), end in zip(tensors, ends, strict=True):
+                ahead.fetch(out.data_ptr() + end - nbytes, path, offset, nbytes, self._stream.cuda_stream)
+            return
+        for path in paths - self._files.keys():
             self._files[path] = os.open(path, os.O_RDONLY)
         size = min(max(-(-out.nbytes // _THREADS), _LEAST_CHUNK), _CHUNK)
-        ends = list(accumulate(tensor.nbytes for tensor in tensors))
         targets = out.view(-1).view(torch.uint8).split(size)
         list(self._pool.map(partial(self._read_chunk, tensors, ends), range(0, out.nbytes, size), targets))
 
@@ -44,13 +50,17 @@ class Reader:
         self._pool.shutdown(cancel_futures=True)
         for descriptor in self._files.values():
             os.close(descriptor)
+        if self._stream is not None and ahead.copies:
+            self._stream.synchronize()
+            ahead.release()
 
     def _read_chunk(self, tensors: list[Stored], ends: list[int], start: int, target: Tensor) -> None:
         if self._stream is None:
             self._read_bytes(tensors, ends, start, target.numpy().data)
             return
-        with torch.inference_mode(), torch.cuda.stream(self._stream):
+        with torch.inference_mode():
             if not hasattr(self._local, "pinned"):
+                torch.cuda.set_stream(self._stream)  # for this thread, and with its device
                 self._local.pinned = torch.empty(_CHUNK, dtype=torch.uint8, pin_memory=True)
             staged = self._local.pinned[: len(target)]
             self._read_bytes(tensors, ends, start, staged.numpy().data)

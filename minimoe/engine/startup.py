@@ -12,6 +12,7 @@ import torch
 from minimoe.checkpoint.files import read_json
 from minimoe.engine.capacity import GIB, Capacity, divide, least_bytes
 from minimoe.engine.device import warmup
+from minimoe.engine.device.graphs import start_cublas
 from minimoe.engine.device.memory import GpuBudget, reclaim
 from minimoe.engine.device.placement import IfTheyFit, InHostMemory, NoRoom, Placement
 from minimoe.engine.device.runner import Runner
@@ -153,9 +154,11 @@ def _fill_gpu(
     budget = placement.budget
     start = time.perf_counter()
     try:
+        cublas = start_cublas()
         runner, limits = load(
             folder, device, options, ranks.communicator, decoder, host=placement.host, admit=placement.admit
         )
+        cublas.join()
         loaded = time.perf_counter()
         kernels = _compile(runner, ranks)
         built = time.perf_counter()

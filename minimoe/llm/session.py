@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from minimoe.engine.imports import importing_torch
+from minimoe.engine.head_start import head_start
 from minimoe.engine.limits import ContextLengthError
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.outputs import Output, Stats
@@ -54,12 +54,13 @@ class Session:
 
     def __init__(self, source: ModelSource, options: EngineOptions, with_tokenizer: bool = True) -> None:
         self.defaults = source.sampling_defaults()
-        with importing_torch(options):
+        with head_start(source.folder, options) as imported:
             source.check(options)
             tokenizer = source.load_tokenizer() if with_tokenizer else None
             from minimoe.engine.engine import Engine
 
-        self._engine = Engine(source.for_engine(options), options)
+            imported()
+            self._engine = Engine(source.for_engine(options), options)
         self.jobs = JobFactory(tokenizer, self._engine.limits, source.default_chat_template_kwargs)
         self._head_start = _HEAD_START_TOKENS if self._engine.device.type == "cuda" else math.inf
         self.speculates = options.speculative_config is not None

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import threading
 from collections.abc import Callable, Hashable, Mapping
 
 import torch
@@ -40,6 +41,20 @@ def capture(functions: Mapping[Hashable, Callable[[], object]]) -> dict[Hashable
 def _capture_stream(replaying: torch.cuda.Stream) -> torch.cuda.Stream:
     """One for each stream that replays, so that an engine which captures again takes no new workspaces."""
     return torch.cuda.Stream()
+
+
+@functools.cache
+def start_cublas() -> threading.Thread:
+    """Once in a process, and on a thread, as it takes tenths of a second. Its handle is used again."""
+    stream = torch.cuda.current_stream()
+
+    def multiply() -> None:
+        with torch.cuda.stream(stream):
+            _allocate_cublas_workspaces()
+
+    thread = threading.Thread(target=multiply)
+    thread.start()
+    return thread
 
 
 def _allocate_cublas_workspaces() -> None:

@@ -4,6 +4,7 @@ import gc
 
 import torch
 
+from minimoe.checkpoint import ahead
 from minimoe.engine.capacity import GIB
 from minimoe.engine.device import warmup
 from minimoe.engine.device.runner import Runner
@@ -28,6 +29,7 @@ class GpuBudget:
         reclaim()
         utilization = options.gpu_memory_utilization
         self.free, total = torch.cuda.mem_get_info()
+        self.free += sum(copy.nbytes for copy in ahead.copies.values())  # they go once they are read
         self.allowed = int(_DEFAULT_SHARE * self.free if utilization is None else utilization * total)
         # A cache of a size that was asked for may take what the default share leaves.
         self.limit = self.free if options.kv_cache_tokens and utilization is None else self.allowed

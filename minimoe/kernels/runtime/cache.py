@@ -131,9 +131,10 @@ def _file_name(stem: Path, content: bytes) -> str:
 def _read(kernel: Kernel, arch: str) -> bytes | None:
     stem = _stem(kernel, arch)
     with contextlib.suppress(OSError):
-        for file in stem.parent.glob(f"{stem.name}-*.cubin"):
-            content = file.read_bytes()
-            if file.name == _file_name(stem, content):
+        prefix = f"{stem.name}-"
+        for name in (name for name in os.listdir(stem.parent) if name.startswith(prefix)):  # glob is slow
+            content = stem.with_name(name).read_bytes()
+            if name == _file_name(stem, content):
                 return content
     return _unsaved.get(stem)
 

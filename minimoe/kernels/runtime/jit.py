@@ -115,11 +115,10 @@ def launch(
     sizes = (*_three(grid), *_three(block))
     if 0 in sizes:
         return
-    if device.index != torch.cuda.current_device():
+    if device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return launch(kernel, device, grid, block, *arguments, shared=shared)
-    from cuda.bindings import driver
-
+    driver = _driver()
     card = target(device)
     config = _config(sizes, shared, torch._C._cuda_getCurrentRawStream(device.index), card.hopper)
     values = [_encode(argument) for argument in arguments]
@@ -130,6 +129,14 @@ def launch(
         torch.cuda.synchronize(device)
         result = driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
     _checked(result, kernel)
+
+
+@functools.cache
+def _driver() -> Any:
+    """Imported at the first launch, and not again at each."""
+    from cuda.bindings import driver
+
+    return driver
 
 
 def _three(size: int | tuple[int, ...]) -> tuple[int, ...]:
@@ -147,8 +154,7 @@ def _encode(argument: Argument) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _config(sizes: tuple[int, ...], shared: int, stream: int, dependent: bool) -> Any:
-    from cuda.bindings import driver
-
+    driver = _driver()
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = sizes[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = sizes[3:]
@@ -163,8 +169,7 @@ def _config(sizes: tuple[int, ...], shared: int, stream: int, dependent: bool) -
 
 @functools.cache
 def _load(kernel: Kernel, arch: str, index: int) -> Any:
-    from cuda.bindings import driver
-
+    driver = _driver()
     torch.cuda.set_device(index)  # makes the context current in this thread
     module = _checked(driver.cuModuleLoadData(cubin(kernel, arch)), kernel)
     count = _checked(driver.cuModuleGetFunctionCount(module), kernel)

@@ -17,6 +17,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from minimoe.checkpoint.files import resolve
+from minimoe.engine.head_start import head_start
 from minimoe.engine.outputs import Output
 from minimoe.jobs.job import Submit
 from minimoe.server.process.memory import keep_releasing_memory
@@ -106,10 +108,12 @@ def main(link: socket.socket) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("minimoe").setLevel(log_level)
 
-    from minimoe.engine.engine import Engine  # takes seconds, in which the parent may go
-
     try:
-        engine = Engine(model, options)
+        with head_start(resolve(model, weights=False), options) as imported:
+            from minimoe.engine.engine import Engine  # takes seconds, in which the parent may go
+
+            imported()
+            engine = Engine(model, options)
     except (ValueError, OSError) as error:
         link.sendall(frame(str(error)))
         return 1
