@@ -3,7 +3,6 @@
 import logging
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from minimoe.engine.capacity import GIB, Capacity, divide, least_bytes
 from minimoe.engine.device import warmup
 from minimoe.engine.device.graphs import start_cublas
 from minimoe.engine.device.memory import GpuBudget, reclaim
-from minimoe.engine.device.placement import IfTheyFit, InHostMemory, NoRoom, Placement
+from minimoe.engine.device.placement import NoRoom, Placement, placements
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.device.shortcut import affordable
 from minimoe.engine.device.sizes import StepSizes
@@ -30,7 +29,6 @@ from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import DELTA_CHUNK
 from minimoe.models.communicator import Communicator
 from minimoe.models.decoder import Decoder
-from minimoe.models.host_experts import HostExperts
 from minimoe.models.loader import load_model
 
 _log = logging.getLogger("minimoe")
@@ -130,26 +128,24 @@ def _start_on_gpu(
                 f"ranks that share {device} need kv_cache_tokens: for a GPU each, leave device out"
             )
         _log.warning(f"The ranks share {device}, over Gloo and without graphs: that is slower than one rank")
-    budget = GpuBudget(options)
-    attempt = partial(_fill_gpu, folder, device, options, ranks, decoder)
+    plain = Placement(options, GpuBudget(options), ranks.least)
     if decoder or ranks.shares_card or not options.enable_host_experts:
-        return attempt(Placement(options, budget, ranks.least))
-    try:
-        return attempt(IfTheyFit(options, budget, ranks.least))
-    except NoRoom as reason:
-        _log.warning(f"Keeping the experts in host memory, which is slower: {reason}")
-    reclaim()
-    return attempt(InHostMemory(options, budget, ranks.least, HostExperts(device, ranks.on_machine)))
+        return _fill_gpu(folder, device, ranks, decoder, plain)
+    reason = ""
+    for placement in placements(plain, device, ranks.on_machine):
+        placement.reason = reason
+        try:
+            return _fill_gpu(folder, device, ranks, None, placement)
+        except NoRoom as error:
+            reason = str(error)
+        reclaim()
+    raise ValueError(reason)
 
 
 def _fill_gpu(
-    folder: Path,
-    device: torch.device,
-    options: EngineOptions,
-    ranks: Ranks,
-    decoder: Decoder | None,
-    placement: Placement,
+    folder: Path, device: torch.device, ranks: Ranks, decoder: Decoder | None, placement: Placement
 ) -> Started:
+    options = placement.options
     graphed = not (options.enforce_eager or ranks.shares_card)
     budget = placement.budget
     start = time.perf_counter()

@@ -140,6 +140,13 @@ def test_weights_that_do_not_fit_go_to_the_host(folder, resident, small_card, ca
     assert taken() < share / 8
 
 
+def test_smaller_steps_come_before_host_experts(folder, resident, small_card, caplog):
+    small_card(resident[1] + 2**30)
+    with caplog.at_level(logging.INFO, "minimoe"), closing(Engine(str(folder), EngineOptions())) as engine:
+        assert "Trying steps of at most 256 requests and 4,096 tokens" in caplog.text
+        assert not isinstance(runner_of(engine).model, HostDecoder) and answers(engine)
+
+
 @pytest.mark.parametrize(
     ("card", "options", "message"),
     [

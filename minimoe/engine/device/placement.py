@@ -1,7 +1,8 @@
 """Where the experts lie: on the GPU if they fit, and else in host memory. Start-up tries each in turn."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,7 +18,13 @@ from minimoe.models.host_experts import HostDecoder, HostExperts
 
 _log = logging.getLogger("minimoe")
 
-_USEFUL_CONTEXT = 4096  # tokens: weights that leave the cache less do not fit, unless less was asked for
+# Unless the user has chosen, weights fit only if they leave the cache so many tokens: beside the usual steps,
+# and beside small ones.
+_AMPLE_CONTEXT = 32768
+_USEFUL_CONTEXT = 4096
+# Small steps take gigabytes less, and cost less speed than experts in host memory would.
+_SMALL_SEQS = 256
+_SMALL_TOKENS = 4096
 # Beside host experts, each byte of KV cache costs hits. By default it gets room for so many tokens and
 # states, within this share of what the two caches divide.
 _CACHE_TOKENS = 65536
@@ -29,15 +36,16 @@ class NoRoom(ValueError):
     """The weights leave too little of the GPU. All ranks raise it together."""
 
 
+@dataclass
 class Placement:
-    """All weights on the GPU, with no other to turn to. `least` gives the least of all ranks' numbers."""
+    """All weights on the GPU, with no other to turn to."""
 
+    options: EngineOptions
+    budget: GpuBudget
+    least: Callable[[int], int]  # of all ranks' numbers
     host: HostExperts | None = None
-
-    def __init__(self, options: EngineOptions, budget: GpuBudget, least: Callable[[int], int]) -> None:
-        self.options = options
-        self.budget = budget
-        self.least = least
+    context: int = _USEFUL_CONTEXT
+    reason: str = ""  # why the placement before it failed
 
     def admit(self, nbytes: int) -> None:
         """Hear what the weights will take of the GPU, before any is read."""
@@ -58,14 +66,19 @@ class Placement:
 
 
 class IfTheyFit(Placement):
-    """The same, but it raises `NoRoom` where moving the experts would help."""
+    """The same, but it raises `NoRoom` where the next placement would help."""
 
     def admit(self, nbytes: int) -> None:
         self._require(nbytes, "the weights take")
+        if self.reason:
+            sizes = (
+                f"{self.options.max_num_seqs:,} requests and {self.options.max_num_batched_tokens:,} tokens"
+            )
+            _log.info(f"Trying steps of at most {sizes}: {self.reason}")
 
     def cache_room(self, runner: Runner, paging: Paging, length: int, room: int) -> int:
         layout = runner.layout
-        context = self.options.max_model_len or min(length, _USEFUL_CONTEXT)
+        context = self.options.max_model_len or min(length, self.context)
         tokens = self.options.kv_cache_tokens
         wanted = least_bytes(paging, layout.page_bytes, layout.state_bytes, context, tokens)
         if room < wanted < self.least(room + runner.model.nbytes):
@@ -78,14 +91,9 @@ class IfTheyFit(Placement):
 class InHostMemory(Placement):
     host: HostExperts
 
-    def __init__(
-        self, options: EngineOptions, budget: GpuBudget, least: Callable[[int], int], host: HostExperts
-    ) -> None:
-        super().__init__(options, budget, least)
-        self.host = host
-
     def admit(self, nbytes: int) -> None:
         self._require(nbytes, "the model does not fit: even with its experts in host memory, it takes")
+        _log.warning(f"Keeping the experts in host memory, which is slower: {self.reason}")
 
     def cache_room(self, runner: Runner, paging: Paging, length: int, room: int) -> int:
         self._before = torch.cuda.memory_allocated()
@@ -97,7 +105,7 @@ class InHostMemory(Placement):
             return paging.needed(tokens) * layout.page_bytes + _CACHE_STATES * layout.state_bytes
 
         usual = min(holding(_CACHE_TOKENS), int(_CACHE_SHARE * room))
-        return min(room, max(usual, holding(self.options.max_model_len or min(length, _USEFUL_CONTEXT))))
+        return min(room, max(usual, holding(self.options.max_model_len or min(length, self.context))))
 
     def fill(self, runner: Runner, max_logprobs: int) -> None:
         host = self.host
@@ -109,6 +117,20 @@ class InHostMemory(Placement):
             f"Experts: {host.nbytes / GIB:.1f} GiB in host memory; {len(host.pool) / GIB:.1f} GiB of the GPU "
             f"cache {sum(host.slots):,} of the {experts:,} ({sum(host.slots) / experts:.0%})"
         )
+
+
+def placements(first: Placement, device: torch.device, ranks: int) -> Iterator[Placement]:
+    """What to try in turn. Host experts keep the long steps, since each step streams them all."""
+    options = first.options
+    seqs = options.max_num_seqs or _SMALL_SEQS
+    tokens = options.max_num_batched_tokens or max(_SMALL_TOKENS, seqs)
+    small = replace(options, max_num_seqs=seqs, max_num_batched_tokens=tokens)
+    if small != options:
+        yield IfTheyFit(options, first.budget, first.least, context=_AMPLE_CONTEXT)
+    yield IfTheyFit(small, first.budget, first.least)
+    yield InHostMemory(
+        replace(options, max_num_seqs=seqs), first.budget, first.least, HostExperts(device, ranks)
+    )
 
 
 def expert_counts(model: Decoder) -> Tensor:
