@@ -90,7 +90,7 @@ class Engine:
         self._scheduler.abort(request_id)
 
     def step(self) -> list[Output]:
-        """Start one step, and return the outputs that are ready: at most one token for each request.
+        """Start one step, and return the outputs that are ready: at most one for each request.
 
         If this raises, Ctrl-C included, every request ends with an error in the next call.
         """

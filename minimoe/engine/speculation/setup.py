@@ -17,7 +17,7 @@ from minimoe.models.host_experts import HostStack
 
 # These were fitted to measured steps. The first two are shares of the time of a step of one token.
 _READING = 0.75  # for reading weights; the rest goes to launches, and does not grow
-_TOKEN = {"cuda": 0.007, "cpu": 0.15}  # for each further token's arithmetic
+_TOKEN = {"cuda": 0.007, "cpu": 0.25}  # for each further token's arithmetic
 _FROM_HOST = 8  # times as long for an expert, if one in eight comes over the bus
 _MTP_LAYERS = 1.5  # a draft's pass but for the head, in the model's layers
 
