@@ -4,7 +4,8 @@
     python -m benchmarks.soak CHECKPOINT --minutes 5      # gpt-oss, with no tokenizer, on the GPU
 
 The cache is small enough to force preemptions. It fails on a 5xx, a request that hangs, a page that
-is not given back, memory that grows, or a run with no preemption. Each tenth prints a JSON line.
+is not given back, memory that grows, or a run with no preemption. Each tenth prints a JSON line,
+with its slowest answer: the seconds, and how many other requests ended meanwhile.
 """
 
 import argparse
@@ -25,7 +26,13 @@ from typing import Any, NamedTuple
 import aiohttp
 import psutil
 
-from benchmarks.serving_tools import ServerProcess, add_stand_in_tokenizer, read_metrics, serving
+from benchmarks.serving_tools import (
+    ServerProcess,
+    add_stand_in_tokenizer,
+    client_session,
+    read_metrics,
+    serving,
+)
 from minimoe.server import bounds
 from tests.checkpoints import write_checkpoint
 
@@ -43,7 +50,7 @@ class Load(NamedTuple):
 
 SMALL = Load("cpu", 64, 1, 12, (1, 1, 2, 6), 40, 48, 2048)
 LARGE = Load("cuda", 192, 12, 480, (48, 96, 96, 384), 96, 256, 32768)
-PATIENCE_SECONDS = 600  # a request with many long choices takes its turns with all the other clients
+PATIENCE_SECONDS = 600  # many long choices take turns with all the other clients, so thousands may pass them
 GROWTH_MIB = 16  # allowed to each process, and to the GPU, over the second half
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
 TOOL = {"name": "check", "parameters": SCHEMA}
@@ -133,23 +140,27 @@ async def one_client(
     return "huge, answered" if is_huge else "answered"
 
 
-async def run_clients(url: str, load: Load, numbers: Iterator[int], words: list[str]) -> Counter[str]:
+async def run_clients(
+    url: str, load: Load, numbers: Iterator[int], words: list[str]
+) -> tuple[Counter[str], tuple[int, int]]:
     outcomes: Counter[str] = Counter()
+    slowest = 0, 0
     typical = 0.1  # half the seconds that an answer takes; a client that leaves does so sooner
 
     async def keep_asking(session: aiohttp.ClientSession) -> None:
-        nonlocal typical
+        nonlocal typical, slowest
         for number in numbers:
             start, draw = time.monotonic(), random.Random(number)
+            before = outcomes.total()
             outcome = await one_client(session, draw, *draw_request(draw, words, load), typical)
+            slowest = max(slowest, (round(time.monotonic() - start), outcomes.total() - before))
             outcomes[outcome] += 1
             if outcome == "answered":
                 typical += 0.1 * ((time.monotonic() - start) / 2 - typical)
 
-    connector, headers = aiohttp.TCPConnector(limit=0), {"Content-Type": "application/json"}
-    async with aiohttp.ClientSession(url, connector=connector, headers=headers) as session:
+    async with client_session(url, timeout=aiohttp.ClientTimeout()) as session:
         await asyncio.gather(*(keep_asking(session) for _ in range(load.clients)))
-    return outcomes
+    return outcomes, slowest
 
 
 def gpu_mib(pid: int) -> int:
@@ -216,9 +227,10 @@ def main() -> int:
         with serving(model, *flags.split()) as server:
             try:
                 for _ in range(10):
-                    outcomes += asyncio.run(run_clients(server.url, load, tenth(numbers, args), words))
+                    new, slowest = asyncio.run(run_clients(server.url, load, tenth(numbers, args), words))
+                    outcomes += new
                     states.append(settle(server, load))
-                    print(json.dumps({**outcomes, **states[-1]}), flush=True)
+                    print(json.dumps({**outcomes, **states[-1], "slowest": slowest}), flush=True)
             finally:
                 print(log := server.log, file=sys.stderr)
     problems = find_problems(outcomes, states) + ["the server logged an exception"] * ("Traceback" in log)
