@@ -183,6 +183,7 @@ def test_openais_batch_lines_get_the_servers_replies(run, llm, tmp_path):
     assert [choice["message"]["content"] for choice in chat["choices"]] == [expected.text] * 2
     assert rows[0]["text"] == expected.text
     assert (completion["choices"][0]["text"], response["usage"]["output_tokens"]) == ("日本", 3)
+    assert (rows[2]["text"], rows[2]["completion_tokens"]) == (response["output"][0]["content"][0]["text"], 3)
     assert "/v1/embeddings" in rows[3]["error"] and "top_k" in rows[4]["error"]
 
 

@@ -17,10 +17,15 @@ class SectionWriter(Writer):
     _texts: list[str]  # that it has so far
 
     def reply(self) -> Object:
-        self.update(self.job.choices[0])
+        self._events(self.job.choices[0])
         return self._finished()
 
     def update(self, choice: Choice) -> bytes:
+        events = self._events(choice)
+        choice.clear()
+        return events
+
+    def _events(self, choice: Choice) -> bytes:
         events = []
         for kind, run in groupby(choice.pieces, itemgetter(0)):
             texts = [text for _, text in run]
@@ -35,7 +40,6 @@ class SectionWriter(Writer):
             if self._kind is None:
                 events.append(self._next_section("content"))
             events.append(self._close("".join(self._texts), last=True))
-        choice.clear()
         return b"".join(events)
 
     def _next_section(self, kind: Kind, name: str = "") -> bytes:

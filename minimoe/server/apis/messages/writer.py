@@ -34,13 +34,13 @@ class MessageWriter(SectionWriter):
         self._begun = False
         self._blocks: list[Object] = []
 
-    def update(self, choice: Choice) -> bytes:
+    def _events(self, choice: Choice) -> bytes:
         # Not sooner: only the first token tells what the cache held.
         start = b"" if self._begun else self._event("message_start", message=self._message([]))
         self._begun = True
         if not self._thinks:
             choice.pieces = [piece for piece in choice.pieces if piece[0] != "reasoning"]
-        return start + super().update(choice)
+        return start + super()._events(choice)
 
     def closing(self) -> bytes:
         delta = self._event("message_delta", delta=self._ending(), usage=self._usage())

@@ -44,12 +44,12 @@ class ResponsesWriter(SampledWriter, SectionWriter):
         response = self._response("in_progress")
         return self._event("created", response=response) + self._event("in_progress", response=response)
 
-    def update(self, choice: Choice) -> bytes:
+    def _events(self, choice: Choice) -> bytes:
         if self._gives_ids:
             self._token_ids += choice.token_ids
         if self.body.logprobs and choice.logprobs:
             self._unsent_logprobs.append(choice.logprobs)
-        return super().update(choice)
+        return super()._events(choice)
 
     def closing(self) -> bytes:
         # Also for an incomplete response, since the SDK's stream helper waits for this very event.
