@@ -13,6 +13,8 @@ TORCH ?=
 WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 
 BIN := $(VENV)/bin
+# pytest would rewrite every module of each package that brings a plugin, in each of its processes.
+PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest
 
 # Between them, these use every dependency.
 FLOOR_TESTS := tests/text/test_grammar.py tests/server/test_operations.py \
@@ -25,7 +27,7 @@ run: $(VENV)/.installed
 	@$(BIN)/python generate.py "$(PROMPT)" $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+	$(PYTEST) -p xdist -n $(WORKERS) --dist worksteal $(ARGS)
 
 # The lowest versions that pyproject.toml allows, laid over the environment, with CUDA 12's compiler in place of 13's.
 # Torch stays as it is, since its floor is a download of gigabytes.
@@ -34,7 +36,7 @@ test-floors: $(VENV)/.installed-dev
 	printf '%s\n' torch nvidia-cuda-nvrtc nvidia-cuda-runtime > build/floors.excluded
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target build/floors --resolution lowest-direct \
 		--excludes build/floors.excluded -r pyproject.toml nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-runtime-cu12==12.8.90
-	PYTHONPATH=$(CURDIR)/build/floors PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q $(FLOOR_TESTS)
+	PYTHONPATH=$(CURDIR)/build/floors $(PYTEST) -q $(FLOOR_TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -76,9 +76,11 @@ class FakeRunner:
         for table, (_, window) in enumerate(self.tables):
             for place, state in zip(places, self.states, strict=True):
                 self.cache[self.locate(table, *place)] = state
-            for i, (slot, position) in enumerate(places):
-                seen = range(position + 1)[-(window or 0) :]
-                self.states[i] = mix([self.cache[self.locate(table, slot, p)] for p in seen])
+            self.states = []
+            for slot, count, end in zip(step.slots, step.counts, step.lengths, strict=True):
+                first = max(end - count + 1 - (window or end), 0)
+                row = [self.cache[self.locate(table, slot, p)] for p in range(first, end)]
+                self.states += [mix(row[: p + 1 - first][-(window or 0) :]) for p in range(end - count, end)]
 
     def locate(self, table, slot, position):
         page, offset = divmod(position, self.tables[table].page_size)

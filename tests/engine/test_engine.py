@@ -22,8 +22,8 @@ from tests.engine.drive import assert_same, check_nan, run, start
 
 EXACT = {"dtype": "float32", "kv_cache_tokens": 2048}
 MODELS = {
-    "windows": ("gpt_oss", {"num_hidden_layers": 4}),
-    "uneven groups": ("gpt_oss", {"num_hidden_layers": 3}),
+    "windows": ("gpt_oss", {"num_hidden_layers": 4, "quantization_config": None}),
+    "uneven groups": ("gpt_oss", {"num_hidden_layers": 3, "quantization_config": None}),
     "latent": ("deepseek_v2", {}),
 }
 PROMPT = list(range(40, 75))

@@ -43,12 +43,6 @@ def test_one_program_can_include_every_kernel(tmp_path):
     lines += [f"reinterpret_cast<const void*>(&{name})," for _, name in one_of_each("sm_90a")]
     program = tmp_path / "program.cu"
     program.write_text("\n".join([*lines, "};", "}"]))
-    run(
-        "nvcc",
-        "-std=c++20",
-        "-gencode=arch=compute_90a,code=sm_90a",
-        "-c",
-        program,
-        "-o",
-        tmp_path / "program.o",
-    )
+    # test_compile.py makes the machine code of these same instances.
+    flags = ["-std=c++20", "-gencode=arch=compute_90a,code=sm_90a", "-fdevice-syntax-only"]
+    run("nvcc", *flags, "-c", program, "-o", tmp_path / "program.o")

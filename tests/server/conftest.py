@@ -53,7 +53,7 @@ def small_model(tmp_path_factory):
     )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def small_server(small_model):
     """A random gpt-oss behind the real command, engine process and all."""
     flags = ["--device", "cpu", "--dtype", "float32", "--served-model-name", "model", "--max-num-seqs", "4"]
