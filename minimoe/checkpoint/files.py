@@ -24,8 +24,6 @@ _SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "hf_quant_config.json",
-    "quantize_config.json",
-    "quant_config.json",
 )
 _PATIENCE_SECONDS = 30
 _PATIENCE_SECONDS_IF_CACHED = 3  # a machine with no network should still start promptly

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,8 @@ from minimoe.checkpoint.formats.schemes import Quantization
 from minimoe.checkpoint.formats.source import Part, Source
 from minimoe.checkpoint.spans import Dim, Span, held
 from minimoe.checkpoint.tensors import Checkpoint
+from minimoe.kernels import reference
+from minimoe.kernels.reference.linear import dequantize
 from minimoe.kernels.types import PackedWeights, SwiGLU
 
 
@@ -98,22 +99,13 @@ class Weights:
     ) -> PackedWeights:
         """Hand the rows to the kernels as `count` matrices. `bias` is [count, rows]."""
         format = matrix.format
-        stack, block = format.for_packing(matrix.map(lambda rows: rows.view(count, -1, rows.shape[1])))
-        _, rows, columns = stack.values.shape
-        shape = count, rows, columns
-        others: dict[str, Any] = {"zeros": stack.zeros, "row_scales": stack.row_scales}
+        stack = matrix.stacked(count)
+        stack.update(bias=bias, activation=activation)
         if self.survey or (format == PLAIN and self.dtype == torch.float32):  # packing serves bf16 products
-            return PackedWeights("plain", shape, activation, stack.values, stack.scales, bias, **others)
-        rounds = self.fp8_activations and isinstance(format, Fp8Blocks) and columns % format.block == 0
-        packed = kernels.pack_weights(
-            stack.values,
-            stack.scales,
-            bias,
-            activation=activation,
-            block=block,
-            fp8_activations=rounds,
-            **others,
-        )
+            return reference.pack_weights(**stack)
+        rounds = self.fp8_activations and isinstance(format, Fp8Blocks)
+        whole_blocks = matrix.values.shape[1] % format.block == 0
+        packed = kernels.pack_weights(**stack, fp8_activations=rounds and whole_blocks)
         return replace(packed, invariant=True) if self.invariant else packed
 
     def dense(self, matrix: Matrix, bias: Tensor | None = None) -> Tensor | PackedWeights:
@@ -127,8 +119,9 @@ class Weights:
         start = 0
         for part in source.parts:
             matrix = self.matrix([part])
-            if not out.is_meta:
-                out[start : start + part.height] = matrix.format.dequantize(matrix)
+            if part.height and not out.is_meta:
+                stack = reference.pack_weights(**matrix.stacked(1))
+                out[start : start + part.height] = dequantize(stack, 0)
             start += part.height
         return out
 

@@ -1,7 +1,8 @@
 """What a format is, and the plain one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,13 @@ class Matrix:
         others = (None if x is None else function(x) for x in (self.scales, self.zeros, self.row_scales))
         return Matrix(self.format, function(self.values), *others)
 
+    def stacked(self, count: int) -> dict[str, Any]:
+        """The arguments of `kernels.pack_weights`, for these rows as `count` matrices."""
+        stack, block = self.format.for_packing(self.map(lambda rows: rows.unflatten(0, (count, -1))))
+        row_scales = None if stack.row_scales is None else stack.row_scales[..., 0]
+        scaling = {"scales": stack.scales, "zeros": stack.zeros, "row_scales": row_scales}
+        return {"weight": stack.values, "block": block, **scaling}
+
 
 @dataclass(frozen=True)
 class Format:
@@ -40,24 +48,9 @@ class Format:
         dtype = torch.bfloat16 if narrow else source.dtype
         return Matrix(self, source.read(self.key, dtype, scratch=not source.lasting))
 
-    def decode(self, values: Tensor) -> Tensor:
-        """[rows, columns] float32: the numbers that the codes stand for, before zero points and scales."""
-        return values.float()
-
-    def dequantize(self, matrix: Matrix) -> Tensor:
-        """[rows, columns] float32."""
-        weights = self.decode(matrix.values)
-        blocks = torch.arange(weights.shape[1], device=weights.device) // self.block
-        if matrix.zeros is not None:
-            weights = weights - matrix.zeros[:, blocks]
-        if matrix.scales is not None:
-            weights = weights * matrix.scales.float()[:, blocks]
-        return weights if matrix.row_scales is None else weights * matrix.row_scales
-
     def for_packing(self, stack: Matrix) -> tuple[Matrix, tuple[int, int]]:
-        """A stack [matrices, rows, ...] as `kernels.pack_weights` takes it, and the block of its scales."""
-        row_scales = None if stack.row_scales is None else stack.row_scales[..., 0]
-        return replace(stack, row_scales=row_scales), (1, self.block)
+        """A stack [matrices, rows, ...] with the scales that the kernels take, and the block of those."""
+        return stack, (1, self.block)
 
 
 PLAIN = Format()

@@ -1,31 +1,20 @@
 """The formats of 4-bit floats (E2M1): MXFP4 and NVFP4."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from minimoe.checkpoint.formats.base import Format, Matrix
 from minimoe.checkpoint.formats.source import Source
 from minimoe.checkpoint.spans import Span
 
-_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by a code's low three bits; the fourth is its sign
-
 
 @dataclass(frozen=True)
-class _Fp4(Format):
-    types: tuple[torch.dtype, ...] = (torch.uint8,)
-
-    def decode(self, values: Tensor) -> Tensor:
-        numbers = torch.tensor([*_MAGNITUDES, *(-x for x in _MAGNITUDES)], device=values.device)
-        return numbers[torch.stack([values & 15, values >> 4], -1).flatten(1).int()]
-
-
-@dataclass(frozen=True)
-class Mxfp4(_Fp4):
+class Mxfp4(Format):
     """A power of two for each 32 columns, stored as its exponent plus 127."""
 
     key: str = "weight_blocks"
+    types: tuple[torch.dtype, ...] = (torch.uint8,)
     block: int = 32
     grain: int = 32
 
@@ -38,15 +27,12 @@ class Mxfp4(_Fp4):
         source.checkpoint.fill(values, shapes)
         return Matrix(self, values, source.read("weight_scales", torch.uint8, self.block))
 
-    def dequantize(self, matrix: Matrix) -> Tensor:
-        assert matrix.scales is not None
-        return super().dequantize(replace(matrix, scales=torch.exp2(matrix.scales.float() - 127)))
-
 
 @dataclass(frozen=True)
-class Nvfp4(_Fp4):
+class Nvfp4(Format):
     """An FP8 scale for each 16 columns, and a float32 one for the matrix. The defaults are ModelOpt's."""
 
+    types: tuple[torch.dtype, ...] = (torch.uint8,)
     block: int = 16
     grain: int = 16
     scalar_key: str = "weight_scale_2"

@@ -16,7 +16,6 @@ from minimoe.checkpoint.spans import held
 WHOLE_ROW = 1 << 20  # as a block: wider than any matrix
 KERNEL_COLUMNS = 32  # the kernels' blocks are multiples of this
 _WORD = 8  # codes in an int32
-_MIDDLE = 8  # the zero point of a symmetric format
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight rows lies, from the lowest bits up
 
 
@@ -41,9 +40,6 @@ class Int4(Format):
             zeros = source.empty(torch.uint8, self.block)
             source.convert(zeros, "weight_zero_point", torch.int32, (_WORD, self.block), _unpack_rows)
         return Matrix(self, values, source.read("weight_scale", torch.float32, self.block), zeros)
-
-    def decode(self, values: Tensor) -> Tensor:
-        return torch.stack([values & 15, values >> 4], -1).flatten(1).float() - _MIDDLE * self.symmetric
 
     def for_packing(self, stack: Matrix) -> tuple[Matrix, tuple[int, int]]:
         columns = 2 * stack.values.shape[2]

@@ -66,13 +66,11 @@ class Leader:
         return started
 
     def forward(self, step: Step) -> None:
-        with self._guarded():
-            self._send(step)
+        with self.announcing(step):
             self.local.forward(step)
 
     def sample(self, step: Step, edits: Edits | None) -> Callable[[], Result]:
-        with self._guarded():
-            self._send(edits is not None)
+        with self.announcing(edits is not None):
             wait = self.local.sample(step, edits)
 
         def checked_wait() -> Result:
@@ -84,10 +82,12 @@ class Leader:
         return checked_wait
 
     @contextmanager
-    def announcing(self, call: object) -> Iterator[None]:
-        """Have the other ranks make a call of their `Share`, while this one makes its own."""
+    def announcing(self, message: object) -> Iterator[None]:
+        """Tell the other ranks what to do, and do this rank's part within."""
         with self._guarded():
-            self._send(call)
+            self.check()
+            assert self._link
+            self._link.send(message)
             yield
 
     def check(self) -> None:
@@ -148,11 +148,6 @@ class Leader:
         for rank, child in enumerate(self._children, 1):
             if child.poll() is not None:
                 raise ChildProcessError(f"rank {rank} ended during start-up, with status {child.returncode}")
-
-    def _send(self, message: object) -> None:
-        self.check()
-        assert self._link
-        self._link.send(message)
 
     def _watch(self, link: Link, rank: int) -> None:
         words = link.await_end(rank)
