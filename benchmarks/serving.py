@@ -9,8 +9,8 @@ tokenising, reply parsing. Clients are on loopback. The parts:
     streams      that throughput over HTTP
     first_token  that first token over HTTP
     schema       sampled completions under a JSON schema, against the same without it
-    crowd        thousands of streams at once
     load         latencies under steady random arrivals: see `arrivals.py`
+    crowd        thousands of streams at once
 """
 
 import argparse
@@ -44,7 +44,7 @@ from benchmarks.serving_tools import (
     serving,
 )
 
-PARTS = ("in_process", "streams", "first_token", "schema", "crowd", "load")
+PARTS = ("in_process", "streams", "first_token", "schema", "load", "crowd")
 PROMPT_TOKENS = 128
 CROWD_PROMPT_TOKENS = 32
 FIRST_TOKEN_RUNS = 60
@@ -176,12 +176,12 @@ def measure_server(args: argparse.Namespace, clients: Executor, url: str, words:
         bound = best("/v1/completions", partial(completion_body, words, with_schema=True))
         report(run="no_schema", **free)
         report(run="schema", **bound, share=bound["tokens_per_s"] / free["tokens_per_s"])
-    if "crowd" in args.only:
-        bodies = [chat_body(words, CROWD_PROMPT_TOKENS, args.new_tokens // 3) for _ in range(args.crowd)]
-        report(run="crowd", **over_http(clients, url, CHAT, bodies, CROWD_PROMPT_TOKENS))
     if "load" in args.only:
         for level in arrivals.sweep(clients, CLIENTS, url, words, args.rates, args.seconds):
             report(run="load", **level)
+    if "crowd" in args.only:
+        bodies = [chat_body(words, CROWD_PROMPT_TOKENS, args.new_tokens // 3) for _ in range(args.crowd)]
+        report(run="crowd", **over_http(clients, url, CHAT, bodies, CROWD_PROMPT_TOKENS))
 
 
 def main() -> None:

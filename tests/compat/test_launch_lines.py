@@ -8,6 +8,7 @@ import gc
 import logging
 import re
 import shlex
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -70,7 +71,8 @@ def launch(model, monkeypatch, tmp_path, caplog):
         return bind("127.0.0.1", 0)
 
     def visit(server, sockets):
-        with TestClient(server.config.app) as http:
+        asyncio.run(server._dispatcher.connect())
+        with closing(TestClient(server.config.app)) as http:
             seen.keyless = http.get("/v1/models").status_code, http.get("/metrics").status_code
             http.headers.update({"Authorization": "Bearer 0123", "Origin": "https://a.example"})
             models = http.get("/v1/models")
