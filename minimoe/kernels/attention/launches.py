@@ -12,7 +12,6 @@ _DECODE_STAGES = 3  # of each warp's ring in decode.cu
 _STAGES = 4  # of a block's ring
 _MLA_KEY, _MLA_VALUE = 576, 512
 _WIDE_STATIC = 18 * 1024  # bytes of wide.cu's shared memory besides its ring, in prefill
-_PARKED_KEYS = 80  # in a stage of prefill.cu, with heads of 256
 _SEGMENT_PAGES = 32  # about; shorter ones decode sooner, and cost prefill more joins
 _ROWS, _PREFIXES, _SEGMENTS = range(3)  # `Items` in attention.cuh
 
@@ -103,7 +102,7 @@ class Launches(NamedTuple):
 
     @property
     def _prefills_wide(self) -> bool:
-        return self.latent or self.dim > (256 if self.card.hopper else 128)
+        return self.latent or self.dim > 256
 
     @property
     def _teams(self) -> int:
@@ -111,13 +110,15 @@ class Launches(NamedTuple):
 
     @property
     def _consumers(self) -> int:
-        return 3 if self.card.hopper and not self.wide else 2
+        if self.card.hopper:
+            return 2 if self.wide else 3
+        return -(-self.gqa // 64) if self.wide else 2  # other cards cannot give the producer's registers away
 
     @property
     def _keys(self) -> int:
         """In a stage of prefill.cu."""
         if self.wide:
-            return _PARKED_KEYS
+            return 80 if self.card.hopper else 32  # so that four stages fit
         keys = (8192 if self.card.hopper else 4096) // self.dim
         return 96 if keys == 128 and self.window else keys  # two of 96 hold a window of 128 and its queries
 
@@ -171,7 +172,7 @@ class Launches(NamedTuple):
         if self.wide:  # the queries are parked in shared memory, and keys and values take a stage each
             parked = consumers * 64 * self.dim * 2
             stage = keys * self.dim * 2
-            stages = (room - parked) // stage
+            stages = min(_STAGES, (room - parked) // stage)
         else:
             parked = 0
             stage = 2 * keys * self.dim * 2

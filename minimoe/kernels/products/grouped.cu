@@ -18,6 +18,8 @@ template <int Tokens, int Bands, int Split, int Chunks, int Stages, int Blocks>
 struct Tiling {
   static constexpr int kTokens = Tokens, kBands = Bands, kSplit = Split;
   static constexpr int kChunks = Chunks, kStages = Stages, kBlocks = Blocks;
+  // Up to here an item takes mma.sync, which gives wgmma's bits and waits less. The other tilings measure no gain.
+  static constexpr int kWarpTokens = Tokens == 8 || Tokens == 64 ? 16 : 0;
   static constexpr int kTokenStep = Tokens <= 32 ? 8 : 16;
   static constexpr int kConsumers = 128 * Bands * Split, kGatherers = Tokens <= 32 ? 32 : 96;
   static constexpr int kProducers = 32 + kGatherers;
@@ -173,6 +175,31 @@ struct GroupedProduct {
     finish_mma<N>(sums);
   }
 
+  // The same with mma.sync.
+  template <int N>
+  __device__ __forceinline__ static void add_stage_by_warp(int stage, float* sums, int warp) {
+    const int band = warp / 4 % T::kBands, turn = T::kSplit > 1 ? warp / 4 / T::kBands : 0;
+#pragma unroll
+    for (int i = 0; i < T::kChunks / T::kSplit; ++i) {
+      const int chunk = i * T::kSplit + turn;
+      Share<Format> share;
+      share.read(band_at(stage, band) + chunk * kChunkBytes<Format>, warp % 4);
+      uint4 tokens[2][N / 8], a[4];
+#pragma unroll
+      for (int j = 0; j < N / 4; ++j) {
+        const int column = chunk * 64 + j % 2 * 32 + lane_id() / 8 * 8;
+        tokens[j % 2][j / 2] = load_matrices(token_tile(stage).at(j / 2 * 8 + lane_id() % 8, column));
+      }
+      Format::decode(share, a);
+#pragma unroll
+      for (int j = 0; j < N / 2; ++j) {
+        const int k = j / (N / 8), n = j % (N / 8);
+        const uint4& b = tokens[k / 2][n];
+        mma(sums + 4 * n, a[k], k % 2 ? b.z : b.x, k % 2 ? b.w : b.y);
+      }
+    }
+  }
+
   // The same in FP8. The sums are kept in `units`, the latest weights' scales, so no second set is needed.
   template <int N>
   __device__ __forceinline__ static void add_fp8_stage(int stage, float* sums, float (&units)[2], int warp) {
@@ -203,6 +230,8 @@ struct GroupedProduct {
       ring.wait();
       if constexpr (InFp8) {
         add_fp8_stage<N>(ring.stage, sums, units, warp);
+      } else if constexpr (N <= T::kWarpTokens) {
+        add_stage_by_warp<N>(ring.stage, sums, warp);
       } else {
         add_stage<N>(ring.stage, sums, warp);
       }

@@ -8,6 +8,7 @@ from minimoe.kernels.runtime import jit
 _SMS = 132  # an H100's, whatever the card, so that kernels can be compiled without one
 _FEW_ROWS = 8  # the N of one mma.sync: up to here, grouped_few.cu takes a dense product
 _FEW_CHOICES = 12  # and up to here the experts': one token's, with its shared ones
+_MANY_CHOICES = 256  # from here, every block gets several items
 _FEW_TOKEN_BYTES = 64 * 1024  # of shared memory, for that kernel's tokens
 _TOKEN_BYTES = 128  # of one token, in one chunk of 64 columns
 _STAGE_UNIT = 1040  # bytes: a KiB of FP8 weights with their scales
@@ -90,7 +91,11 @@ def choose_tiles(
         warps = -(-chunks // turns)
         return Strips(tokens, warps, min(depth, turns), min(blocks, resident // warps))
     if not card.hopper:
-        return ring(8 if busiest <= 8 else 32 if busiest <= 32 else 64, 2, 8)
+        if busiest <= 8:
+            return ring(8, 1, 5, blocks=3)
+        if groups == 1 and bands * -(-count // 64) < 2 * _SMS:  # too few items to share among bands
+            return ring(32 if count <= 32 else 64, 1, 5, blocks=2)
+        return ring(32, 2, 8) if busiest <= 32 else ring(64, 3, 14)
     if groups == 1 and count <= _DENSE_ROWS:
 
         def cycles(t: Tiling) -> float:
@@ -102,12 +107,13 @@ def choose_tiles(
         narrow = ring(32, 1, 16, split=2), ring(64, 1, 16, split=2), ring(64, 2, 16)
         return min(*wide, *narrow, key=cycles)
     # Narrow tiles are bound by the weights' bandwidth, which several blocks on an SM keep best. Two bands
-    # halve the copying of tokens, which measures faster for FP8, and for bf16 once a group has more than 8.
-    paired = bands % 2 == 0 and chunk_bytes >= _FP8_CHUNK
+    # halve the copying of tokens, which measures faster for FP8, for bf16 once a group has more than 8, and
+    # for 4 bits once there are items to spare.
+    four_bits = chunk_bytes < _FP8_CHUNK
+    even = bands % 2 == 0
     if busiest <= 8:
-        return (
-            ring(8, 2, 16, blocks=2) if paired and chunk_bytes < 2 * _FP8_CHUNK else ring(8, 1, 11, blocks=3)
-        )
-    if busiest <= 32:
-        return ring(32, 2, 16, blocks=2) if paired else ring(32, 1, 8, blocks=3)
+        paired = count >= _MANY_CHOICES if four_bits else chunk_bytes < 2 * _FP8_CHUNK
+        return ring(8, 2, 18, blocks=2) if even and paired else ring(8, 1, 11, blocks=3)
+    if busiest <= (24 if four_bits else 32):
+        return ring(32, 2, 16, blocks=2) if even and not four_bits else ring(32, 1, 8, blocks=3)
     return ring(64, 3, 25) if busiest <= 64 else ring(192, 3, 0)
