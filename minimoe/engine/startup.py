@@ -128,7 +128,7 @@ def _start_on_gpu(
                 f"ranks that share {device} need kv_cache_tokens: for a GPU each, leave device out"
             )
         _log.warning(f"The ranks share {device}, over Gloo and without graphs: that is slower than one rank")
-    plain = Placement(options, GpuBudget(options), ranks.least)
+    plain = Placement(options, GpuBudget(options, decoder.nbytes if decoder else 0), ranks.least)
     if decoder or ranks.shares_card or not options.enable_host_experts:
         return _fill_gpu(folder, device, ranks, decoder, plain)
     reason = ""

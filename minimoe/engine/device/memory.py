@@ -25,11 +25,13 @@ def reclaim() -> None:
 class GpuBudget:
     """What one engine may take of the current GPU. Make it before anything is loaded."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, loaded: int = 0) -> None:
+        """`loaded` bytes of its weights are on the card already."""
         reclaim()
         utilization = options.gpu_memory_utilization
         self.free, total = torch.cuda.mem_get_info()
         self.free += sum(copy.nbytes for copy in ahead.copies.values())  # they go once they are read
+        self.free += loaded
         self.allowed = int(_DEFAULT_SHARE * self.free if utilization is None else utilization * total)
         # A cache of a size that was asked for may take what the default share leaves.
         self.limit = self.free if options.kv_cache_tokens and utilization is None else self.allowed
