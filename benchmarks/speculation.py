@@ -128,7 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkpoint")
     parser.add_argument("method", choices=["mtp", "ngram"])
-    parser.add_argument("--runs", type=int, default=3, help="of batch_64")
+    parser.add_argument("--runs", type=int, default=1, help="of batch_64")
     parser.add_argument("--profile", action="store_true", help="show the kernels of a round of three drafts")
     parser.add_argument("--set", nargs="*", default=[], help="further options of the engine, as KEY=JSON")
     args = parser.parse_args()

@@ -16,6 +16,7 @@ _BEHIND = 64  # tokens; for more, NumPy makes a new index sooner than Python ext
 _MATCH_PRIORS = (0.35, 0.55, 0.8)  # the chance of a draft after a match of under 4, under 8, or more tokens
 _LONG_MATCH = 8
 _MTP_PRIOR = 0.75  # what others report for Qwen3.6's layer
+_MTP_FADING = 0.99  # slower than the lookup's: the layer is steadier, and a try takes three steps to judge
 
 
 class Guess(NamedTuple):
@@ -38,7 +39,7 @@ class OnDevice:
     on_device = True
 
     def __init__(self) -> None:
-        self._acceptance = Acceptance(_MTP_PRIOR)
+        self._acceptance = Acceptance(_MTP_PRIOR, _MTP_FADING)
 
     def guess(self, request: Request, pending: list[int], most: int) -> Guess | None:
         return Guess([0] * most, self._acceptance)

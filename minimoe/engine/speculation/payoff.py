@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _VERIFYING = 1.03  # a step with any draft takes so much longer, for its padding and its wider kernels
-_FADING = 0.98  # of what was measured, with each token: a drafter that failed is tried again some 30 later
 
 
 @dataclass(slots=True)
@@ -13,16 +12,17 @@ class Acceptance:
     """How often one request's drafts were right, given that those before them were."""
 
     prior: float  # weighs as much as one try
+    fading: float = 0.98  # of what was measured, with each token; so a drafter that failed is tried again
     length: int = 0  # of the request, at the last try
     hits: float = 0.0
     tries: float = 0.0
 
     def chance(self, length: int) -> float:
-        weight = _FADING ** (length - self.length)
+        weight = self.fading ** (length - self.length)
         return (self.hits * weight + self.prior) / (self.tries * weight + 1)
 
     def note(self, length: int, drafted: int, accepted: int) -> None:
-        weight = _FADING ** (length - self.length)
+        weight = self.fading ** (length - self.length)
         self.length = length
         self.hits = self.hits * weight + accepted
         self.tries = self.tries * weight + min(accepted + 1, drafted)
