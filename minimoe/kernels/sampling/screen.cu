@@ -6,9 +6,8 @@
 // noise, and is screened alike. The copy's bandwidth bounds the first kernel, and latency the second.
 #pragma once
 
-#include "../include/residual.cuh"
 #include "../include/mma.cuh"
-#include "sampling.cu"
+#include "../include/contest.cuh"
 
 namespace minimoe {
 
