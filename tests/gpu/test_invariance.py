@@ -7,6 +7,7 @@ import pytest
 
 from minimoe.engine.params import SamplingParams
 from tests.engine.drive import run, start
+from tests.engine.speculating import always_draft
 from tests.gpu.test_accuracy import checkpoint
 
 pytestmark = pytest.mark.gpu
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.gpu
 LAYERS = {"gpt-oss-20b": 2, "qwen3.6-35b-a3b-fp8": 2, "gemma-4-26b-a4b": 2, "deepseek-v2-lite": 3}
 LENGTHS = [9, 40, 130, 500, 1000, 2500]
 NEW = 200
-LARGE = {"kv_cache_tokens": 2**19, "max_num_seqs": 1024, "max_num_batched_tokens": 4096}
+LARGE = {"kv_cache_tokens": 320_000, "max_num_seqs": 1024, "max_num_batched_tokens": 4096}
 
 
 @pytest.fixture(scope="module", params=LAYERS)
@@ -73,8 +74,14 @@ def test_the_same_bits_in_any_batch(folder):
     assert engine.stats().preemptions and bits(crowded[:12]) == want + want[::-1]
     engine.close()
 
+    few = {"kv_cache_tokens": 2**15, "max_num_seqs": 8, "max_num_batched_tokens": 256}
+    drafting = {"method": "ngram"}
+    engine = always_draft(
+        start(folder, device="cuda", batch_invariant=True, speculative_config=drafting, **few)
+    )
+    assert bits(run(engine, OWN)) == want and engine.stats().draft_tokens
+    engine.close()
 
-def test_without_the_option_the_bits_differ(folder):
-    engine = start(folder, device="cuda", **LARGE)
-    assert bits(alone(engine)) != bits(among(engine, 100))
+    engine = start(folder, device="cuda", **few)
+    assert bits(alone(engine)) != bits(run(engine, OWN)), "the option made no difference"
     engine.close()
