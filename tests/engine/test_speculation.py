@@ -73,9 +73,10 @@ def test_tokens_logprobs_stops_and_hits_are_those_of_plain_decoding(case):
     assert stats.generated_tokens == sum(len(answer.tokens) for answer in got) and got[-1].cached >= 64
 
 
-def test_chunks_preemption_and_the_end_of_the_context_change_nothing(case):
+def test_chunks_preemption_and_the_end_of_the_context_change_nothing(case, request):
     speculating, answers, _, _ = case
-    engine = speculating(kv_cache_tokens=112, max_num_batched_tokens=24, max_model_len=80)
+    tight = 96 if "latent" in request.node.name else 112  # enough to admit a second request, and not to grow
+    engine = speculating(kv_cache_tokens=tight, max_num_batched_tokens=24, max_model_len=80)
     assert_same(run(engine, requests()[:4], staggered=True), answers[:4])
     stats = engine.stats()
     assert stats.preemptions and stats.accepted_tokens and not stats.pages_used
