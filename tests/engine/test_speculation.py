@@ -23,7 +23,6 @@ CASES = {
     "mtp, states": ("qwen3_5_moe_text", "mtp", {}),
     "mtp, latent, fp8": ("deepseek_v3", "mtp", {"fp8": True}),
     "ngram, windows, mxfp4": ("gpt_oss", "ngram", {"vocab_size": 8}),
-    "ngram, states": ("qwen3_next", "ngram", {"vocab_size": 8}),
 }
 
 

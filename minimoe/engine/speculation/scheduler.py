@@ -147,7 +147,7 @@ class DraftScheduler(Scheduler):
 
     def _room(self, request: Request, length: int) -> int:
         """How many drafts may follow `length` tokens. None with a constraint, which cannot be undone."""
-        return 0 if request.constraint else min(self.most, request.last_computed - length)
+        return min(self.most, request.last_computed - length) if request.constraint is None else 0
 
     def _longest(self, plan: Round, row: int) -> int:
         """The most tokens that a row can have in the cache after the step."""

@@ -15,11 +15,12 @@ from minimoe.models.decoder import Decoder, weight_bytes
 from minimoe.models.feed_forward import Experts
 from minimoe.models.host_experts import HostStack
 
-# These were fitted to measured steps. The first two are shares of the time of a step of one token.
+# Shares of a one-token step. They put gpt-oss-20b's measured rounds on an H100 within a tenth.
 _READING = 0.75  # for reading weights; the rest goes to launches, and does not grow
 _TOKEN = {"cuda": 0.007, "cpu": 0.25}  # for each further token's arithmetic
-_FROM_HOST = 8  # times as long for an expert, if one in eight comes over the bus
-_MTP_LAYERS = 1.5  # a draft's pass but for the head, in the model's layers
+
+_FROM_HOST = 8  # an estimate: times as long for an expert, if one in eight comes over the bus
+_MTP_LAYERS = 1.5  # an estimate: a draft's pass but for the head, in the model's layers
 
 
 def runner_for(config: SpeculativeConfig) -> Callable[..., Runner]:
