@@ -26,9 +26,10 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
   __shared__ float4 shares[Teams][kTeam][kKeys / 8][32];
   const int team = warp_id() % Teams, member = warp_id() / Teams, t = lane_id() % 4;
   const int kv_head = blockIdx.y / kSlices, first_k = 16 * kSteps * member;  // this warp's columns in each panel
-  const auto query_of = [&](int row) { return (16 * team + lane_id() / 4 + 8 * row) / kOwnHeads; };
+  int upper = 16 * team + lane_id() / 4;                                     // the first of this thread's two rows
+  const auto query_of = [&](int row) { return (upper + 8 * row) / kOwnHeads; };
   const auto head_of = [&](int row) {  // among those of the KV head
-    return int(blockIdx.y % kSlices) * kOwnHeads + (16 * team + lane_id() / 4 + 8 * row) % kOwnHeads;
+    return int(blockIdx.y % kSlices) * kOwnHeads + (upper + 8 * row) % kOwnHeads;
   };
   const bool early = Teams == 1 && a.prefetch;
 
@@ -83,6 +84,12 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
       q[i / kSteps][i % kSteps] =
           query_operand(query_at(0), is_real(0), query_at(1), is_real(1), i / kSteps * 64 + i % kSteps * 16);
     }
+    // Joining segments takes a few registers, so the last of them are then parked in shared memory between turns.
+    constexpr int kParked = kLatent && kByWarpgroup && Kind == kSegments ? 2 * kSteps : 0;
+    __shared__ uint4 parked[kParked ? 256 * kParked : 1];
+    const auto parked_at = [&](int i) { return shared_address(parked + 256 * i + threadIdx.x); };
+#pragma unroll
+    for (int i = 0; i < kParked; ++i) store16(parked_at(i), q[kPanels - 1 - i / kSteps][i % kSteps]);
 
     // A decode row starts from what the pages that it has in common with others gave.
     Softmax softmax;
@@ -111,6 +118,8 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
       const Keys keys = stage_of(turn);
       const Keys values{keys.base + (kStagePanels - kPanels + member * (kOwn / 64)) * Keys::kPanelBytes};
       float scores[kKeys / 2] = {};
+#pragma unroll
+      for (int i = 0; i < kParked; ++i) q[kPanels - 1 - i / kSteps][i % kSteps] = load16(parked_at(i));
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const Keys part{keys.base + panel * Keys::kPanelBytes};
@@ -160,6 +169,7 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
 
     // Store the outputs or, for a row that was cut or for common pages, this part's sums.
     const Work done = again();
+    if constexpr (kParked > 0) asm volatile("" : "+r"(upper));  // or addresses are worked out early, and spilled
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float total = warp_sum<4>(softmax.total[row]);
