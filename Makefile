@@ -19,7 +19,8 @@ PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest
 # Between them, these use every dependency.
 FLOOR_TESTS := tests/text/test_grammar.py tests/server/test_operations.py \
 	tests/models/test_hub.py tests/compat/test_programs.py \
-	tests/kernels/test_cache.py::test_a_built_kernel_is_a_plain_cubin_that_is_found_again
+	tests/kernels/test_cache.py::test_a_built_kernel_is_a_plain_cubin_that_is_found_again \
+	"tests/kernels/test_compile.py::test_every_kernel_compiles_without_spills[sm_80-one_of_each]"
 
 .PHONY: run test test-floors lint format
 

@@ -20,9 +20,9 @@ SOURCES = Path(kernels.__file__).parent
 TOKENS = [1, 8, 16, 64, 128, 256, 512, 1024, 8192]
 
 
-def instances(arch):
+def instances(arch, counts=TOKENS):
     with jit.collecting(arch) as launched:
-        for tokens in TOKENS:
+        for tokens in counts:
             for operator, arguments in calls(tokens):
                 getattr(kernels, operator)(**arguments)
         progress = torch.empty(9, 4, dtype=torch.int32, device="meta")
@@ -42,6 +42,11 @@ def test_the_calls_reach_every_operator_and_every_kernel():
     assert {(source, name.partition("<")[0]) for source, name in instances("sm_90a")} == written
 
 
+def fewer(arch):
+    """The portable code has fewer tilings."""
+    return instances(arch, [1, 128, 8192])
+
+
 def one_of_each(arch):
     """The last instance of each kernel template."""
     return list({kernel.name.partition("<")[0]: kernel for kernel in instances(arch)}.values())
@@ -49,7 +54,7 @@ def one_of_each(arch):
 
 @pytest.mark.parametrize(
     ("arch", "chosen"),  # the last three share their code
-    [("sm_90a", instances), ("sm_89", instances), ("sm_80", one_of_each), ("sm_120", one_of_each)],
+    [("sm_90a", instances), ("sm_89", fewer), ("sm_80", one_of_each), ("sm_120", one_of_each)],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_every_kernel_compiles_without_spills(arch, chosen):
