@@ -1,20 +1,17 @@
 """Time a model that does not fit its share of the card: one JSON line a workload, with the cache's hit rate.
 
-    python benchmarks/host_experts.py FOLDER [--model gpt-oss-120b] [--share 0.28] [--set KEY=JSON ...]
+    python benchmarks/host_experts.py CHECKPOINT [--share 0.28] [--set KEY=JSON ...]
 
-A FOLDER with no checkpoint gets a synthetic one, in which every layer's experts are the same bytes of the
-file. So it takes 6 GB for gpt-oss-120b, and is loaded as the 65 GB that it stands for. Only minimoe reads it.
+`synth_checkpoint.py --compact` writes one that leaves the host's memory to the experts.
 """
 
 import argparse
 import json
 import logging
 import random
-import re
 import time
 from pathlib import Path
 
-import synth_checkpoint
 import torch
 from bench import vocab_size
 from workloads import DECODE, PREFILL
@@ -23,26 +20,7 @@ from minimoe.engine.engine import Engine
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.params import SamplingParams
 
-HEADER_BYTES = 32 << 20  # left free for the header, which is written last
 UNTIMED_TOKENS = 24  # as in workloads.py
-
-
-def write_checkpoint(config: synth_checkpoint.Config, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
-    header, written = {}, {}
-    with (folder / "model.safetensors").open("wb") as file:
-        start = file.seek(8 + HEADER_BYTES)
-        for name, tensor in (item for shard in synth_checkpoint.shards(config) for item in shard.items()):
-            key = re.sub(r"layers\.\d+", "", name) if ".experts." in name else name
-            if key not in written:
-                written[key] = file.tell() - start, file.tell() - start + tensor.nbytes
-                file.write(tensor.view(-1).view(torch.uint8).cpu().numpy().data)
-            kind = synth_checkpoint.TYPE_NAMES[tensor.dtype]
-            header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": written[key]}
-        file.seek(0)
-        file.write(HEADER_BYTES.to_bytes(8, "little") + json.dumps(header).encode().ljust(HEADER_BYTES))
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def link_rate() -> float:
@@ -110,22 +88,17 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", default="gpt-oss-120b", help="of benchmarks/configs, for an empty folder")
-    parser.add_argument("--layers", type=int, help="keep only so many of them")
+    parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--share", type=float, default=0.28, help="gpu_memory_utilization")
     parser.add_argument(
-        "--only", nargs="*", choices=[*DECODE, *PREFILL], default=["decode_b1", "prefill_19456"]
+        "--only", nargs="+", choices=[*DECODE, *PREFILL], default=["decode_b1", "prefill_19456"]
     )
     parser.add_argument("--tokens", type=int, default=128, help="that a decoding workload times")
     parser.add_argument("--set", nargs="*", default=[], help="further engine options")
     args = parser.parse_args()
     settings = {key: json.loads(value) for key, value in (s.split("=", 1) for s in args.set)}
     logging.basicConfig(level=logging.INFO, format="%(relativeCreated)6d ms: %(message)s")
-    if not (args.folder / "config.json").exists():
-        write_checkpoint(synth_checkpoint.read_config(args.model, args.layers), args.folder)
-    if args.only:
-        bench = Bench(args.folder, EngineOptions(gpu_memory_utilization=args.share, **settings))
+    bench = Bench(args.checkpoint, EngineOptions(gpu_memory_utilization=args.share, **settings))
     for name in args.only:
         figures = bench.decode(*DECODE[name], args.tokens) if name in DECODE else bench.prefill(PREFILL[name])
         print(json.dumps({"workload": name} | figures), flush=True)
