@@ -29,6 +29,8 @@ def translate(options: Mapping[str, Any]) -> tuple[ModelSource, EngineOptions]:
     given |= {name: spell(given[name]) for name, spell in _SPELLINGS.items() if name in given}
     if rope := {name: given.pop(name) for name in ("rope_scaling", "rope_theta") if name in given}:
         given["hf_overrides"] = {**given.get("hf_overrides", {}), **rope}
+    if os.environ.get("VLLM_BATCH_INVARIANT") == "1":
+        given["batch_invariant"] = True
     quantization = given.pop("quantization", None)
     source = ModelSource(**_take(ModelSource, given))
     engine_options = EngineOptions(**_take(EngineOptions, given))

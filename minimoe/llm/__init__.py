@@ -51,6 +51,7 @@ class LLM:
         enable_prefix_caching: bool = True,
         enable_host_experts: bool = True,
         fp8_activations: bool = False,
+        batch_invariant: bool = False,
         speculative_config: Mapping[str, Any] | None = None,
         logprobs_mode: str = "raw_logprobs",
         enable_return_routed_experts: bool = False,

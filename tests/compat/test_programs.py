@@ -41,6 +41,12 @@ def test_quickstart(llm):
     assert len({output.request_id for output in outputs}) == 3
 
 
+def test_vllms_variable_for_invariance(model, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(ValueError, match="batch_invariant needs a GPU"):
+        LLM(model=model, device="cpu")
+
+
 def test_a_model_cards_snippet(model, llm, caplog):
     with caplog.at_level(logging.INFO, "minimoe"):
         card = LLM(
