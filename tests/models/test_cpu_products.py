@@ -26,3 +26,15 @@ def test_routes_agree(monkeypatch, instructions, dtype, counts):
         rounding = 2**-8 if dtype == torch.bfloat16 else 0
         torch.testing.assert_close(actual.double(), expected, atol=2e-5, rtol=rounding)
     assert torch.backends.mkldnn.enabled
+
+
+@pytest.mark.parametrize(("shape", "most"), [((32, 1024), 0), ((512, 512), 64)])
+def test_onednn_is_given_few_shapes(monkeypatch, shape, most):
+    """It keeps code for each, so a server's memory would creep as new step sizes come."""
+    monkeypatch.setattr(product, "_has_bf16_instructions", lambda: True)
+    seen = set()
+    monkeypatch.setattr(product.functional, "linear", lambda x, _: seen.add(len(x)) or x)
+    weight = torch.zeros(shape, dtype=torch.bfloat16)
+    for rows in range(3, 1025):
+        product.product(weight.new_zeros(rows, shape[1]), weight)
+    assert most // 2 <= len(seen) <= most

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 _WIDENED = 1 << 18  # weights that each thread widens to float32 at a time, so that they stay in its cache
 _FEW = 2  # rows up to which even emulated bf16 beats widening the weights
-_BLOCKED = 1 << 18  # smaller matrices gain too little from oneDNN's layout to pay for its padding
+_BLOCKED = 1 << 18  # smaller matrices gain too little from oneDNN to pay for its padding and its code
 _onednn_switch = threading.Lock()
 _scratch = threading.local()
 
@@ -42,7 +42,7 @@ def _without_onednn(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _with_onednn(x: Tensor, weight: Tensor) -> Tensor:
-    """oneDNN compiles and keeps code for every shape, so round the rows up to one of a few sizes."""
+    """oneDNN keeps half a MiB of code for every shape, so round the rows up to one of a few sizes."""
     rows = len(x)
     if rows > 16 and (padding := -rows % (1 << max(2, rows.bit_length() - 4))):
         x = functional.pad(x, (0, 0, 0, padding))
@@ -82,7 +82,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     """
     if x.dtype == weight.dtype == torch.bfloat16:
         rows = x.shape[0]
-        if _has_bf16_instructions() and rows:
+        if _has_bf16_instructions() and rows and (rows == 1 or weight.numel() >= _BLOCKED):
             return _with_onednn(x, weight) if rows > 1 or weight.is_mkldnn else _without_onednn(x, weight)
         if 0 < rows <= _FEW:
             return functional.linear(x, weight)
