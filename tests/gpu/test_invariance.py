@@ -7,7 +7,7 @@ import pytest
 
 from minimoe.engine.params import SamplingParams
 from tests.engine.drive import run, start
-from tests.engine.speculating import always_draft
+from tests.engine.speculating import foretell
 from tests.gpu.test_accuracy import checkpoint
 
 pytestmark = pytest.mark.gpu
@@ -42,6 +42,16 @@ def bits(answers):
     return [answer.logprobs for answer in answers]
 
 
+def assert_same(got, want):
+    """A failure names each request whose bits differ, with the first such token in both forms."""
+    report = []
+    for number, pair in enumerate(zip(got, want, strict=True)):
+        if wrong := [(step, a, b) for step, (a, b) in enumerate(zip(*pair, strict=True)) if a != b]:
+            report.append(f"request {number}: {len(wrong)} tokens, from {wrong[0]}")
+    if report:
+        pytest.fail("\n".join(report))
+
+
 def alone(engine):
     return [run(engine, [request])[0] for request in OWN]
 
@@ -58,28 +68,31 @@ def test_the_same_bits_in_any_batch(folder):
     answers = alone(engine)
     want = bits(answers)
 
+    engine.reset_prefix_cache()
+    assert_same(bits(alone(engine)), want)  # the same steps again: only a race can fail this
     hits = run(engine, OWN)
-    assert hits[-1].cached > 2400 and bits(hits) == want
-    assert bits(among(engine, 100, staggered=True)) == want
-    assert bits(among(engine, 1000)) == want
+    assert hits[-1].cached > 2400
+    assert_same(bits(hits), want)
+    assert_same(bits(among(engine, 100, staggered=True)), want)
+    assert_same(bits(among(engine, 1000)), want)
 
     scoring = SamplingParams(max_tokens=0, prompt_logprobs=2)
     scored = run(engine, [(answer.prompt + answer.tokens, scoring) for answer in answers])
-    assert [answer.prompt_logprobs[-NEW:] for answer in scored] == want
+    assert_same([answer.prompt_logprobs[-NEW:] for answer in scored], want)
     engine.close()
 
     small = {"kv_cache_tokens": 2800, "max_num_seqs": 8, "max_num_batched_tokens": 100}
     engine = start(folder, device="cuda", batch_invariant=True, **small)
     crowded = run(engine, OWN + OWN[::-1] + requests([200] * 8, 1))
-    assert engine.stats().preemptions and bits(crowded[:12]) == want + want[::-1]
+    assert engine.stats().preemptions
+    assert_same(bits(crowded[:12]), want + want[::-1])
     engine.close()
 
     few = {"kv_cache_tokens": 2**15, "max_num_seqs": 8, "max_num_batched_tokens": 256}
     drafting = {"method": "ngram"}
-    engine = always_draft(
-        start(folder, device="cuda", batch_invariant=True, speculative_config=drafting, **few)
-    )
-    assert bits(run(engine, OWN)) == want and engine.stats().draft_tokens
+    engine = start(folder, device="cuda", batch_invariant=True, speculative_config=drafting, **few)
+    assert_same(bits(run(foretell(engine, answers), OWN)), want)
+    assert NEW < engine.stats().accepted_tokens < engine.stats().draft_tokens
     engine.close()
 
     engine = start(folder, device="cuda", **few)
