@@ -11,9 +11,10 @@
 namespace minimoe {
 
 // The grid is (items or fewer, KvHeads * ceil(Heads / KvHeads / 16)). Shared memory: 4 * Stages * 64 * Dim + 1,024
-// bytes. An item has up to `Queries`.
+// bytes. An item has up to `Queries`. Other cards than Hopper have room for few blocks, so ptxas need not save
+// registers there.
 template <int Heads, int KvHeads, int Dim, int Stages, class Entry = bf16, int Queries = 1>
-__global__ __launch_bounds__(128) void decode_attention(const AttentionArguments a) {
+__global__ __launch_bounds__(128, kHopper ? 0 : 1) void decode_attention(const AttentionArguments a) {
   constexpr int kGqa = Heads / KvHeads, kSlices = ceil_div(kGqa, 16), kHalves = kGqa * Queries > 8 ? 2 : 1;
   constexpr int kPlane = kPageSize * Dim, kStageBytes = 4 * kPlane;
   using Page = Tile<kPageSize>;

@@ -54,7 +54,12 @@ FP8_TILING = Tiling(192, 3, 1, 2, 4, 1)
 
 @functools.lru_cache(maxsize=4096)
 def choose_tiles(
-    count: int, shape: tuple[int, int, int], chunk_bytes: int, card: jit.Target, invariant: bool = False
+    count: int,
+    shape: tuple[int, int, int],
+    chunk_bytes: int,
+    card: jit.Target,
+    invariant: bool,
+    float_out: bool,
 ) -> Strips | Tiling:
     """For `count` rows in all, on a stack of `shape` whose 64 x 64 chunks take `chunk_bytes`.
 
@@ -95,7 +100,9 @@ def choose_tiles(
             return ring(8, 1, 5, blocks=3)
         if groups == 1 and bands * -(-count // 64) < 2 * _SMS:  # too few items to share among bands
             return ring(32 if count <= 32 else 64, 1, 5, blocks=2)
-        return ring(32, 2, 8) if busiest <= 32 else ring(64, 3, 14)
+        if busiest <= 32:
+            return ring(32, 2, 8)
+        return ring(64, 2 if float_out else 3, 14)  # three bands leave too few registers for float32's stores
     if groups == 1 and count <= _DENSE_ROWS:
 
         def cycles(t: Tiling) -> float:
