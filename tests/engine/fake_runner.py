@@ -180,12 +180,13 @@ class FakeDraftRunner(FakeRunner):
 class Drafts:
     """Drafts from the `texts` that requests will have, by seed, of which a share is spoilt."""
 
-    def __init__(self, on_device, spoilt, seed=0):
+    def __init__(self, on_device, spoilt, seed=0, vocab=VOCAB):
         self.on_device, self.spoilt, self.draw, self.texts = on_device, spoilt, random.Random(seed), {}
+        self.vocab = vocab
 
     def guesses(self, seed, position, count):
         right = (self.texts[seed][position:] + [0] * count)[:count]
-        return [(token + (self.draw.random() < self.spoilt)) % VOCAB for token in right]
+        return [(token + (self.draw.random() < self.spoilt)) % self.vocab for token in right]
 
     def drafter(self):
         if self.on_device:

@@ -2,8 +2,7 @@
 
 import torch
 
-from minimoe.engine.speculation.drafters import Guess
-from minimoe.engine.speculation.payoff import Acceptance, Costs
+from minimoe.engine.speculation.payoff import Costs
 from tests.checkpoints import write_checkpoint
 from tests.models.driver import edit_tensors
 
@@ -25,21 +24,3 @@ def always_draft(engine):
     scheduler = engine._scheduler
     scheduler.costs = Costs([1.0] * len(scheduler.costs.steps), verifying=0.5)
     return engine
-
-
-def foretell(engine, answers):
-    """Draft these answers' own tokens, but for every fifth. A lookup finds nothing in random text."""
-    texts = [answer.prompt + answer.tokens for answer in answers]
-
-    class Foreteller:
-        on_device = False
-
-        def guess(self, request, pending, most):
-            known = list(request.tokens)
-            text = next((text for text in texts if text[: len(known)] == known), [])
-            agreed = max(n for n in range(len(pending) + 1) if pending[:n] == text[len(known) :][:n])
-            places = range(request.computed + agreed, len(text))[:most]
-            return Guess([text[i] ^ (i % 5 == 0) for i in places], Acceptance(0.8)) if places else None
-
-    engine._scheduler.drafter = Foreteller
-    return always_draft(engine)

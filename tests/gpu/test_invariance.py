@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 from minimoe.engine.params import SamplingParams
+from minimoe.engine.scheduling.request import _choice_seed
 from tests.engine.drive import run, start
-from tests.engine.speculating import foretell
+from tests.engine.fake_runner import Drafts
+from tests.engine.speculating import always_draft
 from tests.gpu.test_accuracy import checkpoint
 
 pytestmark = pytest.mark.gpu
@@ -42,7 +44,7 @@ def bits(answers):
     return [answer.logprobs for answer in answers]
 
 
-def assert_same(got, want):
+def assert_same_bits(got, want):
     """A failure names each request whose bits differ, with the first such token in both forms."""
     report = []
     for number, pair in enumerate(zip(got, want, strict=True)):
@@ -63,35 +65,44 @@ def among(engine, count, **arrival):
     return run(engine, others[: count // 2] + OWN + others[count // 2 :], **arrival)[count // 2 :][: len(OWN)]
 
 
+def foretell(engine, answers):
+    """Draft these answers to `OWN`, a fifth of them wrongly. A lookup finds nothing in random text."""
+    drafts = Drafts(on_device=False, spoilt=0.2, vocab=engine.limits.vocab_size)
+    for (prompt, params), answer in zip(OWN, answers, strict=True):
+        drafts.texts[_choice_seed(params.seed, 0)] = prompt + answer.tokens
+    engine._scheduler.drafter = drafts.drafter
+    return always_draft(engine)
+
+
 def test_the_same_bits_in_any_batch(folder):
     engine = start(folder, device="cuda", batch_invariant=True, **LARGE)
     answers = alone(engine)
     want = bits(answers)
 
     engine.reset_prefix_cache()
-    assert_same(bits(alone(engine)), want)  # the same steps again: only a race can fail this
+    assert_same_bits(bits(alone(engine)), want)  # the same steps again: only a race can fail this
     hits = run(engine, OWN)
     assert hits[-1].cached > 2400
-    assert_same(bits(hits), want)
-    assert_same(bits(among(engine, 100, staggered=True)), want)
-    assert_same(bits(among(engine, 1000)), want)
+    assert_same_bits(bits(hits), want)
+    assert_same_bits(bits(among(engine, 100, staggered=True)), want)
+    assert_same_bits(bits(among(engine, 1000)), want)
 
     scoring = SamplingParams(max_tokens=0, prompt_logprobs=2)
     scored = run(engine, [(answer.prompt + answer.tokens, scoring) for answer in answers])
-    assert_same([answer.prompt_logprobs[-NEW:] for answer in scored], want)
+    assert_same_bits([answer.prompt_logprobs[-NEW:] for answer in scored], want)
     engine.close()
 
     small = {"kv_cache_tokens": 2800, "max_num_seqs": 8, "max_num_batched_tokens": 100}
     engine = start(folder, device="cuda", batch_invariant=True, **small)
     crowded = run(engine, OWN + OWN[::-1] + requests([200] * 8, 1))
     assert engine.stats().preemptions
-    assert_same(bits(crowded[:12]), want + want[::-1])
+    assert_same_bits(bits(crowded[:12]), want + want[::-1])
     engine.close()
 
     few = {"kv_cache_tokens": 2**15, "max_num_seqs": 8, "max_num_batched_tokens": 256}
     drafting = {"method": "ngram"}
     engine = start(folder, device="cuda", batch_invariant=True, speculative_config=drafting, **few)
-    assert_same(bits(run(foretell(engine, answers), OWN)), want)
+    assert_same_bits(bits(run(foretell(engine, answers), OWN)), want)
     assert NEW < engine.stats().accepted_tokens < engine.stats().draft_tokens
     engine.close()
 
