@@ -69,8 +69,8 @@ def launch_product(
     more = (jit.pointer(weights.row_scales), act.cubic, jit.pointer(weights.places))
     arguments = struct.pack("16s5Q16s4fiiQf4xQ", jit.rows(x), *pointers, jit.rows(out), *numbers, *more)
 
-    tiles = choose_tiles(count, weights.shape, chunk_bytes, card, weights.invariant, out.itemsize == 4)
-    tiles = FP8_TILING if in_fp8 else tiles
+    case = count, weights.shape, chunk_bytes, card, weights.invariant, out.itemsize == 4
+    tiles = FP8_TILING if in_fp8 else choose_tiles(*case)
     if isinstance(tiles, Strips):
         kernel = jit.Kernel(
             "products/grouped_few.cu", f"grouped_few<{matrices}, {', '.join(map(str, tiles[1:]))}>"
