@@ -94,7 +94,7 @@ __device__ inline void store_bulk(void* to, uint32_t from, int bytes) {
 #endif
 }
 
-// Before wgmma or TMA reads what cp.async wrote.
+// Before wgmma or TMA reads what cp.async wrote, and before TMA overwrites what a load may still be reading.
 __device__ inline void fence_async_reads() {
 #if MINIMOE_HOPPER
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

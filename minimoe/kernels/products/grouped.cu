@@ -198,6 +198,7 @@ struct GroupedProduct {
         mma(sums + 4 * n, a[k], k % 2 ? b.z : b.x, k % 2 ? b.w : b.y);
       }
     }
+    fence_async_reads();  // nothing else keeps the release, and so TMA's next weights, behind the last loads
   }
 
   // The same in FP8. The sums are kept in `units`, the latest weights' scales, so no second set is needed.
