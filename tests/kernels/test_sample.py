@@ -161,6 +161,15 @@ def test_mask_logits(device, vocab):
     assert_equal(wide, want)
 
 
+@pytest.mark.also_on_cpu
+def test_a_mask_of_a_negative_row_is_skipped(device):
+    logits = make_logits(2, 5000, device)
+    want = logits.clone()
+    want[0] = -math.inf
+    kernels.mask_logits(logits, ints([-1, 0], device), torch.zeros(2, 157, dtype=torch.int32, device=device))
+    assert_equal(logits, want)
+
+
 def check_logprobs(logits, n):
     tokens = torch.randint(logits.shape[1], (len(logits),), device=logits.device, dtype=torch.int32)
     chosen, ranks, top_logprobs, top_tokens = kernels.logprobs(logits, tokens, n)
@@ -176,6 +185,18 @@ def check_logprobs(logits, n):
 def test_logprobs(device, vocab, rows):
     for n in (0, 1, 20, min(vocab, 128)):
         check_logprobs(make_logits(rows, vocab, device), n)
+
+
+@pytest.mark.also_on_cpu
+@pytest.mark.sanitize
+def test_each_row_may_want_fewer_logprobs_or_none(device):
+    logits, tokens, counts = make_logits(4, 49_155, device), ints([5, 6, 7, 8], device), [3, -1, 0, 9]
+    got = kernels.logprobs(logits, tokens, 5, counts=ints(counts, device))
+    want = kernels.logprobs(logits, tokens, 5)
+    for row in 0, 2, 3:
+        for ours, full in zip(got, want, strict=True):
+            wanted = (row, slice(counts[row])) if full.dim() == 2 else slice(row, row + 1)
+            assert_equal(ours[wanted], full[wanted])
 
 
 @pytest.mark.parametrize("spread", [0.0, 0.3, 1.0])

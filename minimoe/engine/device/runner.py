@@ -9,6 +9,7 @@ from torch import Tensor
 
 from minimoe import kernels
 from minimoe.engine.capacity import Capacity
+from minimoe.engine.device.edit_graphs import EditGraphs
 from minimoe.engine.device.inputs import ForwardInputs, Inputs
 from minimoe.engine.device.layout import CacheLayout
 from minimoe.engine.device.sampler import Logprobs, Sampler, entries
@@ -41,7 +42,7 @@ class Runner:
 
     def resize(self, capacity: Capacity) -> None:
         """Allocate the real cache, and inputs for only as many rows and tokens as can run on it."""
-        del self.caches, self.inputs, self.sampler
+        del self.caches, self.inputs, self.sampler, self.edit_graphs
         sizes = StepSizes(capacity.slots, self.sizes.budget, self.sizes.padded)
         self._allocate(sizes, capacity.length, capacity.pages, capacity.states)
 
@@ -104,13 +105,14 @@ class Runner:
         """Give the device's memory back. The runner is unusable afterwards."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        del self.graphs, self.sampler, self.inputs, self.caches, self.model
+        del self.graphs, self.edit_graphs, self.sampler, self.inputs, self.caches, self.model
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def _allocate(self, sizes: StepSizes, max_length: int, pages: int, states: int) -> None:
         self._make_inputs(sizes, max_length)
         self.sampler = Sampler(self.model, self.inputs, self.sizes, self._processed_logprobs)
+        self.edit_graphs = EditGraphs(self.sampler, self.model.vocab_size)
         self.caches = self.layout.allocate(pages, states)
 
     # The rest are the parts that speculation replaces.
@@ -126,10 +128,13 @@ class Runner:
         return self.model.forward(batch, self.caches)
 
     def _sample(self, step: Step, edits: Edits | None) -> list[Logprobs]:
-        if self._logit_rows in self.graphs and edits is None:
-            self.graphs[self._logit_rows].replay()
+        rows = self._logit_rows
+        if edits is None and rows in self.graphs:
+            self.graphs[rows].replay()
             return []
-        return self.sampler.sample(self._logit_rows, edits) if self._logit_rows else []
+        if edits and (reports := self.edit_graphs.replay(self.graphs, rows, edits)) is not None:
+            return reports
+        return self.sampler.sample(rows, edits)
 
     def _result(self, step: Step, last_tokens: NDArray, *logprobs: Any) -> Result:
         return Result(last_tokens[step.slots[: step.sampled]].tolist(), *logprobs)

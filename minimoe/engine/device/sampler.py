@@ -1,6 +1,6 @@
 """From hidden states to tokens and logprobs, on the device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,20 +24,44 @@ _KEPT_BIASES = 32  # stay on the device while their requests run; each may take 
 
 
 class Logprobs(NamedTuple):
-    """The fields of `TokenLogprobs`, for a slice of rows."""
+    """For a slice of rows."""
 
-    tokens: Tensor
-    chosen: Tensor
-    ranks: Tensor
-    top_tokens: Tensor
-    top_logprobs: Tensor
+    table: Tensor  # int32 [rows, 3 + 2 * alternatives]: the fields of `TokenLogprobs`, side by side
+    rows: NDArray | slice  # those that are wanted
+    top: int  # and their alternatives
 
     def download(self) -> "Logprobs":
-        return Logprobs(*map(download, self))
+        return self._replace(table=download(self.table))
+
+    def unpack(self) -> Iterator[TokenLogprobs]:
+        ints = self.table.numpy()[self.rows]
+        floats = ints.view(np.float32)
+        width = (ints.shape[1] - 3) // 2
+        best = ints[:, 3 : 3 + self.top], floats[:, 3 + width : 3 + width + self.top]
+        return map(TokenLogprobs, *(x.tolist() for x in (ints[:, 0], floats[:, 1], ints[:, 2], *best)))
 
 
 def entries(slices: Iterable[Logprobs]) -> list[TokenLogprobs]:
-    return [TokenLogprobs(*row) for part in slices for row in zip(*(t.tolist() for t in part), strict=True)]
+    return [entry for part in slices for entry in part.unpack()]
+
+
+class SliceEdits(NamedTuple):
+    """The `Edits` of one slice, on the device. Rows count from its start, and a negative one is padding."""
+
+    entries: Sequence[Tensor] = ()  # for `adjust_logits`
+    masks: Sequence[Tensor] = ()  # for `mask_logits`
+    biases: Sequence[tuple[Tensor, Bias]] = ()
+    reports: Sequence[Tensor] = ()  # `report_lines`
+    top: int = 0
+    out: Tensor | None = None  # for the table of logprobs
+
+
+def report_lines(rows: int, wanted: NDArray, top: int) -> NDArray:
+    """For each row its own number and its alternatives, or -1 in both if it wants no logprobs."""
+    lines = np.full((2, rows), -1, np.int32)
+    lines[0, wanted] = wanted
+    lines[1, wanted] = top
+    return lines
 
 
 class Sampler:
@@ -61,15 +85,27 @@ class Sampler:
 
     def sample(self, rows: int, edits: Edits | None = None) -> list[Logprobs]:
         """Sample from the first `rows` of `hidden` into the slots' last tokens. Return wanted logprobs."""
-        inputs = self._inputs.sampling(rows)
         reports = []
         for first in range(0, rows, SLICE):
             part = slice(first, min(first + SLICE, rows))
-            if report := self._sample_slice(part, SamplingInputs(*(t[part] for t in inputs)), edits):
-                reports.append(report)
-        if self._model.communicator:  # only rank 0 knows the edits
-            self._model.communicator.broadcast(self._inputs.last_tokens)
+            table = self.sample_slice(part, rows, self._upload(part, edits) if edits else None)
+            if edits and table is not None:
+                reports.append(Logprobs(table, _within(part, edits.logprob_rows)[0], edits.top))
         return reports
+
+    def sample_slice(self, part: slice, rows: int, edits: SliceEdits | None) -> Tensor | None:
+        """The same for a part of those rows. Return its table of logprobs, if any are wanted."""
+        inputs = SamplingInputs(*(line[part] for line in self._inputs.sampling(rows)))
+        hidden = self.hidden[part]
+        if self._coarse and edits is None and len(hidden) <= self._coarse.MOST_TOKENS:
+            tokens = kernels.sample_head(hidden, self._coarse, *inputs[:-1], cap=self._model.logits_cap)
+            table = None
+        else:
+            tokens, table = self._draw(self._model.logits(hidden), inputs, edits or SliceEdits())
+        kernels.scatter_rows(self._inputs.last_tokens, inputs.slots, tokens)
+        if self._model.communicator and part.stop == rows:  # only rank 0 knows the edits
+            self._model.communicator.broadcast(self._inputs.last_tokens)
+        return table
 
     def score(self, hidden: Tensor, score: Score) -> list[Logprobs]:
         reports = []
@@ -78,38 +114,31 @@ class Sampler:
             index = np.full(self._sizes.pad(len(targets), SLICE_SIZES), -1, np.int32)
             index[: len(targets)] = np.arange(len(targets)) + score.first + first
             logits = self._model.logits(kernels.gather_rows(hidden, upload(index, self._device)))
-            reports.append(_logprobs(logits[: len(targets)], upload(targets, self._device), score.top))
+            table = _table(logits[: len(targets)], upload(targets, self._device), score.top)
+            reports.append(Logprobs(table, slice(None), score.top))
             del logits  # before the next slice's are made
         return reports
 
-    def _sample_slice(self, part: slice, inputs: SamplingInputs, edits: Edits | None) -> Logprobs | None:
-        hidden = self.hidden[part]
-        if self._coarse and not edits and len(hidden) <= self._coarse.MOST_TOKENS:
-            tokens = kernels.sample_head(hidden, self._coarse, *inputs[:-1], cap=self._model.logits_cap)
-            kernels.scatter_rows(self._inputs.last_tokens, inputs.slots, tokens)
-            return None
-        logits = self._model.logits(hidden)
-        wanted = self._within(part, edits.logprob_rows) if edits else []
-        raw = logits
-        if edits and not edits.only_reports:
-            if wanted and not self._processed:
-                raw = kernels.gather_rows(logits, wanted[0])
-            if adjusted := self._within(part, edits.rows, edits.tokens, edits.penalties, edits.offsets):
-                kernels.adjust_logits(logits, *adjusted)
-            for rows, bias in edits.biases:
-                if biased := self._within(part, rows):
-                    self._add_bias(logits, biased[0], bias)
-            if masked := self._within(part, edits.mask_rows, edits.masks):
-                kernels.mask_logits(logits, *masked)
+    def _draw(
+        self, logits: Tensor, inputs: SamplingInputs, edits: SliceEdits
+    ) -> tuple[Tensor, Tensor | None]:
+        reported = logits
+        if edits.reports and not self._processed and (edits.entries or edits.biases or edits.masks):
+            reported = logits.new_empty(logits.shape)
+            kernels.scatter_rows(reported, edits.reports[0], logits)
+        if edits.entries:
+            kernels.adjust_logits(logits, *edits.entries)
+        for rows, bias in edits.biases:
+            self._add_bias(logits, rows, bias)
+        if edits.masks:
+            kernels.mask_logits(logits, *edits.masks)
         tokens = kernels.sample(logits, *inputs[:-1], flag_nan=True)
-        kernels.scatter_rows(self._inputs.last_tokens, inputs.slots, tokens)
-        if not (edits and wanted):
-            return None
+        if not edits.reports:
+            return tokens, None
         if self._processed:
             kernels.process_logits(logits, inputs.temperature, inputs.top_k, inputs.top_p, inputs.min_p)
-            raw = logits if edits.only_reports else kernels.gather_rows(logits, wanted[0])
-        chosen = kernels.gather_rows(tokens, wanted[0]).clamp_min_(0)  # a NaN row's is not reported
-        return _logprobs(raw[: len(chosen)], chosen, edits.top)
+        chosen = tokens.clamp_min(0)  # a NaN row's is not reported
+        return tokens, _table(reported, chosen, edits.top, edits.reports[1], edits.out)
 
     def _add_bias(self, logits: Tensor, rows: Tensor, bias: Bias) -> None:
         entries = self._biases.get(bias) or [upload(x, self._device) for x in (bias.tokens, bias.offsets)]
@@ -118,15 +147,31 @@ class Sampler:
         offsets = logits.new_zeros(logits.shape[1]).index_add_(0, *entries)
         logits.index_add_(0, rows, offsets.expand(len(rows), -1))
 
-    def _within(self, part: slice, rows: NDArray, *columns: NDArray) -> list[Tensor]:
-        """Upload the entries whose rows lie in a slice, with the rows counted from its start."""
-        start, end = rows.searchsorted((part.start, part.stop))
-        if start == end:
-            return []
-        arrays = rows[start:end] - part.start, *(column[start:end] for column in columns)
-        return [upload(values, self._device) for values in arrays]
+    def _upload(self, part: slice, edits: Edits) -> SliceEdits:
+        def send(*columns: NDArray) -> list[Tensor]:
+            own = _within(part, *columns)
+            return [upload(column, self._device) for column in own] if len(own[0]) else []
+
+        (wanted,) = _within(part, edits.logprob_rows)
+        lines = report_lines(part.stop - part.start, wanted, edits.top)
+        return SliceEdits(
+            entries=send(edits.rows, edits.tokens, edits.penalties, edits.offsets),
+            masks=send(edits.mask_rows, edits.masks),
+            biases=[(sent[0], bias) for rows, bias in edits.biases if (sent := send(rows))],
+            reports=upload(lines, self._device).unbind() if len(wanted) else (),
+            top=edits.top,
+        )
 
 
-def _logprobs(logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
-    chosen, ranks, top_logprobs, top_tokens = kernels.logprobs(logits, tokens, top)
-    return Logprobs(tokens, chosen, ranks, top_tokens, top_logprobs)
+def _within(part: slice, rows: NDArray, *columns: NDArray) -> list[NDArray]:
+    """The entries whose rows lie in a slice, with the rows counted from its start."""
+    start, end = rows.searchsorted((part.start, part.stop))
+    return [rows[start:end] - part.start, *(column[start:end] for column in columns)]
+
+
+def _table(
+    logits: Tensor, tokens: Tensor, top: int, counts: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    chosen, ranks, top_logprobs, top_tokens = kernels.logprobs(logits, tokens, top, counts=counts)
+    columns = tokens, chosen.view(torch.int32), ranks, top_tokens, top_logprobs.view(torch.int32)
+    return torch.column_stack(columns, out=out)

@@ -18,6 +18,11 @@ def upload(values: NDArray, device: torch.device) -> Tensor:
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 
+def upload_into(tensor: Tensor, values: NDArray) -> None:
+    host = torch.from_numpy(values)
+    tensor.copy_(host.pin_memory() if tensor.is_cuda else host, non_blocking=True)
+
+
 def download(tensor: Tensor) -> Tensor:
     """A host copy, which may be read once the device has passed this point."""
     return tensor.to("cpu", non_blocking=True, copy=True)

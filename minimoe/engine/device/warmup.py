@@ -74,6 +74,8 @@ def capture_graphs(runner: Runner) -> None:
         n: partial(runner.sampler.sample, n) for n in row_counts
     }
     functions |= {size: partial(runner.run_model, size) for size in sizes}
+    for rows in row_counts:
+        functions |= runner.edit_graphs.functions(rows)
     runner.graphs = capture(functions | runner.endings())
     for size in sizes:
         runner.inputs.send(_STEP, size, 1)
@@ -81,6 +83,8 @@ def capture_graphs(runner: Runner) -> None:
     for rows in row_counts:
         runner.inputs.send(_STEP, sizes[-1], rows)
         runner.graphs[rows].replay()
+        for key in runner.edit_graphs.functions(rows):
+            runner.graphs[key].replay()
     for key in runner.endings():
         runner.graphs[key].replay()
     torch.cuda.synchronize()

@@ -87,12 +87,6 @@ class Edits(NamedTuple):
     top: int  # the most alternatives that any of those rows wants
     biases: Sequence[tuple[NDArray[np.int32], Bias]] = ()  # each with its rows
 
-    @property
-    def only_reports(self) -> bool:
-        """Whether all it asks for is the leading rows' logprobs, which then need no copy of the logits."""
-        leading = not len(self.logprob_rows) or self.logprob_rows[-1] == len(self.logprob_rows) - 1
-        return leading and not (len(self.rows) or len(self.mask_rows) or self.biases)
-
 
 class Result(NamedTuple):
     tokens: list[int]  # one for each sampled row; -1 if its logits had a NaN

@@ -117,12 +117,20 @@ def adjust_logits(logits: Tensor, rows: Tensor, tokens: Tensor, penalty: Tensor,
 
 def mask_logits(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
     """Set to -inf, in place, each token t of `rows` for which bit t % 32 of word t // 32 is clear."""
+    rows, allowed = rows[rows >= 0], allowed[rows >= 0]
     bits = allowed[..., None] >> torch.arange(32, dtype=torch.int32, device=logits.device) & 1
     logits[rows] = logits[rows].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
 
 
-def logprobs(logits: Tensor, tokens: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def logprobs(
+    logits: Tensor, tokens: Tensor, n: int, *, counts: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the tokens' log-probabilities and ranks, then those and the ids of each row's best `n`."""
+    if counts is not None:  # skipped rows are zero
+        rows = (counts >= 0).nonzero()[:, 0]
+        parts = logprobs(logits[rows], tokens[rows], n)
+        chosen, ranks, *top = (x.new_zeros(len(logits), *x.shape[1:]).index_copy_(0, rows, x) for x in parts)
+        return chosen, ranks, top[0], top[1]
     logits = _clean(logits)
     normalised = logits.log_softmax(-1)
     chosen = tokens.long()[:, None]

@@ -33,13 +33,21 @@ __global__ void adjust_logits(Rows<float> logits, const int* rows, const int* to
   logit = __fadd_rn(logit > 0 ? logit / penalty[i] : logit * penalty[i], offset[i]);
 }
 
-template <int Threads>
+// The grid is (masks, ceil(vocab / (Threads * Each))).
+template <int Threads, int Each = 1>
 __global__ void mask_logits(Rows<float> logits, const int* rows, Rows<const uint32_t> allowed, int vocab) {
-  const int token = blockIdx.y * Threads + threadIdx.x;
+  const int first = blockIdx.y * Threads * Each + threadIdx.x;
   wait_for_inputs();
   start_next_kernel();
-  if (token < vocab && !(allowed[blockIdx.x][token / 32] >> token % 32 & 1))
-    logits[rows[blockIdx.x]][token] = -kInfinity;
+  const int row = rows[blockIdx.x];
+  if (row < 0) return;
+  uint32_t words[Each];
+#pragma unroll
+  for (int i = 0; i < Each; ++i) words[i] = allowed[blockIdx.x][min(first + i * Threads, vocab - 1) / 32];
+#pragma unroll
+  for (int i = 0, token = first; i < Each; ++i, token += Threads) {
+    if (token < vocab && !(words[i] >> token % 32 & 1)) logits[row][token] = -kInfinity;
+  }
 }
 
 }  // namespace minimoe

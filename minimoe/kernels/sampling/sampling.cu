@@ -36,14 +36,15 @@ __device__ inline bool read_segment(const float* logits, int segment, int vocab,
   return has_nan;
 }
 
-// The grid is (rows, ceil(segments / Warps)).
+// The grid is (rows, ceil(segments / Warps)). `counts` is that of `find_logprobs`.
 template <int Warps>
 __global__ __launch_bounds__(Warps * 32) void summarize(Rows<const float> logits, int vocab, Draws draws,
-                                                        Summary* summaries, bool flag_nan = false) {
+                                                        Summary* summaries, bool flag_nan = false,
+                                                        const int* counts = nullptr) {
   const int row = blockIdx.x, segment = blockIdx.y * Warps + warp_id(), segments = ceil_div(vocab, kSegment);
   wait_for_inputs();
   start_next_kernel();
-  if (segment >= segments) return;
+  if (segment >= segments || (counts && counts[row] < 0)) return;
   float values[kSegment / 32], largest = -kInfinity, mass = 0, best = -kInfinity;
   const bool has_nan = read_segment(logits[row], segment, vocab, values);
   const Contest contest(draws, row);
@@ -218,14 +219,17 @@ __global__ __launch_bounds__(Threads) void choose_tokens(Rows<const float> logit
   if (threadIdx.x == 0) tokens[row] = token_of(winner);
 }
 
+// `counts`, unless null, lowers `n` for each row. A row with a negative one is skipped.
 template <int Threads = kRowThreads>
 __global__ __launch_bounds__(Threads, 1) void find_logprobs(Rows<const float> logits, int vocab,
                                                             const Summary* summaries, const int* tokens, int n,
                                                             float* chosen, int* ranks, Rows<float> top_logprobs,
-                                                            Rows<int> top_tokens) {
+                                                            Rows<int> top_tokens, const int* counts = nullptr) {
   const int row = blockIdx.x;
   wait_for_inputs();
   start_next_kernel();
+  if (counts) n = min(n, counts[row]);
+  if (n < 0) return;
   const RowSearch search(logits, summaries, vocab);
   const float largest = search.largest(), log_mass = logf(search.mass_from(0, Contest({}, row), largest));
   const float own = fmaxf(search.logits[tokens[row]], -kInfinity);

@@ -65,19 +65,25 @@ def process_logits(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Te
 
 
 @operator
-def logprobs(logits: Tensor, tokens: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each row: its int32 token's logprob and rank from 1, and the best `n` logprobs and tokens."""
+def logprobs(
+    logits: Tensor, tokens: Tensor, n: int, *, counts: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each row: its int32 token's logprob and rank from 1, and the best `n` logprobs and tokens.
+
+    The int32 `counts` lowers `n` for each row, and a negative one skips the row. The rest is then undefined.
+    """
     _check_logits(logits)
     rows, vocab = logits.shape
     check("tokens", tokens, torch.int32, (rows,), logits.device)
+    check("counts", counts, torch.int32, (rows,), logits.device)
     require(0 <= n <= min(_MAX_TOP, vocab), f"n must be 0 to {min(_MAX_TOP, vocab)}, not {n}")
     divert_cpu(logits)
     chosen, ranks = logits.new_empty(rows), tokens.new_empty(rows)
     top_logprobs, top_tokens = logits.new_empty(rows, n), tokens.new_empty(rows, n)
-    inputs = (jit.rows(logits), vocab, _summarize(logits, bytes(48)), tokens, n)
+    inputs = (jit.rows(logits), vocab, _summarize(logits, bytes(48), counts=counts), tokens, n)
     outputs = (chosen, ranks, jit.rows(top_logprobs), jit.rows(top_tokens))
     kernel = jit.Kernel("sampling/sampling.cu", "find_logprobs<>")
-    jit.launch(kernel, logits.device, rows, _ROW_THREADS, *inputs, *outputs)
+    jit.launch(kernel, logits.device, rows, _ROW_THREADS, *inputs, *outputs, counts)
     return chosen, ranks, top_logprobs, top_tokens
 
 
@@ -111,15 +117,18 @@ def adjust_logits(logits: Tensor, rows: Tensor, tokens: Tensor, penalty: Tensor,
 
 @operator
 def mask_logits(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-    """In place: token `t` of `rows[i]` becomes -inf unless bit `t % 32` of `allowed[i, t // 32]` is set."""
+    """In place: token `t` of `rows[i]` becomes -inf unless bit `t % 32` of `allowed[i, t // 32]` is set.
+
+    A mask whose row is negative is skipped.
+    """
     _check_logits(logits)
     vocab = logits.shape[1]
     check("rows", rows, torch.int32, (None,), logits.device)
     check("allowed", allowed, torch.int32, (len(rows), -(-vocab // 32)), logits.device, strided=True)
     divert_cpu(logits)
     arguments = (jit.rows(logits), rows, jit.rows(allowed), vocab)
-    kernel = jit.Kernel("sampling/logits.cu", "mask_logits<512>")
-    jit.launch(kernel, logits.device, (len(rows), -(-vocab // 512)), 512, *arguments)
+    kernel = jit.Kernel("sampling/logits.cu", "mask_logits<256, 16>")
+    jit.launch(kernel, logits.device, (len(rows), -(-vocab // 4096)), 256, *arguments)
 
 
 def check_draws(rows: Tensor, *settings: Tensor) -> bytes:
@@ -134,11 +143,11 @@ def _check_logits(logits: Tensor) -> None:
     require(logits.shape[1] > 0, "logits must score at least one token")
 
 
-def _summarize(logits: Tensor, draws: bytes, flag_nan: bool = False) -> Tensor:
+def _summarize(logits: Tensor, draws: bytes, flag_nan: bool = False, counts: Tensor | None = None) -> Tensor:
     rows, vocab = logits.shape
     segments = -(-vocab // _SEGMENT)
     summaries = logits.new_empty(rows, segments, 4)
-    arguments = (jit.rows(logits), vocab, draws, summaries, flag_nan)
+    arguments = (jit.rows(logits), vocab, draws, summaries, flag_nan, counts)
     kernel = jit.Kernel("sampling/sampling.cu", "summarize<8>")
     jit.launch(kernel, logits.device, (rows, -(-segments // 8)), 256, *arguments)
     return summaries
