@@ -46,16 +46,18 @@ class AsyncLLMEngine:
                 async for pieces in rounds:
                     if self._aborted[request_id]:
                         return
-                    if kind is RequestOutputKind.DELTA:
-                        gathered.clear()
                     for piece in pieces:
                         gathered[piece.index] = _joined(gathered.get(piece.index), piece)
                         unfinished -= piece.finished()
+                    if head is None and 0 not in gathered:  # the first choice brings the prompt's scores
+                        continue
                     if pieces and not (unfinished and kind is RequestOutputKind.FINAL_ONLY):
                         head = head or request_output(request_id, job, session.jobs.tokenizer, outputs=[])
                         yield replace(
                             head, outputs=[gathered[i] for i in sorted(gathered)], finished=not unfinished
                         )
+                        if kind is RequestOutputKind.DELTA:
+                            gathered.clear()
         finally:
             del self._aborted[request_id]
 

@@ -249,6 +249,28 @@ def test_streaming_with_asyncio(model, llm):
     assert (len(growing) > 1, final.request_id, seen) == (True, "FINAL_ONLY", 1)
 
 
+@pytest.mark.parametrize("kind", [RequestOutputKind.CUMULATIVE, RequestOutputKind.DELTA])
+def test_async_results_wait_for_the_choice_that_scores_the_prompt(model, kind):
+    """One request's first choice waits for the other request's scores, while its second has a hit."""
+    engine = AsyncLLMEngine(LLM(model, dtype="float32", max_num_batched_tokens=32))
+    prompt = list(range(30, 300))
+
+    async def ask(name, **fields):
+        params = SamplingParams(**FIXED, **fields, output_kind=kind)
+        return [result async for result in engine.generate(prompt, params, name)]
+
+    async def main():
+        await ask("fills the cache")
+        return await asyncio.gather(*(ask(name, n=2, prompt_logprobs=0) for name in "ab"))
+
+    answers = asyncio.run(main())
+    engine.shutdown()
+    for results in answers:
+        assert all(len(result.prompt_logprobs or ()) == len(prompt) for result in results)
+        counted = results if kind is RequestOutputKind.DELTA else results[-1:]
+        assert sum(len(output.token_ids) for result in counted for output in result.outputs) == 2 * 8
+
+
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
