@@ -20,11 +20,6 @@ class SectionWriter(Writer):
         self._events(self.job.choices[0])
         return self._finished()
 
-    def update(self, choice: Choice) -> bytes:
-        events = self._events(choice)
-        choice.clear()
-        return events
-
     def _events(self, choice: Choice) -> bytes:
         events = []
         for kind, run in groupby(choice.pieces, itemgetter(0)):

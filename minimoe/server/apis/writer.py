@@ -43,11 +43,15 @@ class Writer(Encoder, ABC):
         return b""
 
     def updates(self, choices: Iterable[Choice]) -> bytes:
-        return b"".join(map(self.update, choices))
+        events = []
+        for choice in choices:
+            events.append(self._events(choice))
+            choice.clear()
+        return b"".join(events)
 
     @abstractmethod
-    def update(self, choice: Choice) -> bytes:
-        """The events for what `choice` has gathered, which is then cleared."""
+    def _events(self, choice: Choice) -> bytes:
+        """For what `choice` has gathered since it was last cleared."""
 
     @abstractmethod
     def closing(self) -> bytes: ...

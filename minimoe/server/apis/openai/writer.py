@@ -93,7 +93,7 @@ class ChoicesWriter(SampledWriter):
     def updates(self, choices: Iterable[Choice]) -> bytes:
         if self.body.stream_options.continuous_usage_stats:  # once for all, since it sums over all choices
             self._chunk_tail = b',"usage":' + self.dumps(self._usage())
-        return b"".join(map(self.update, choices))
+        return super().updates(choices)
 
     def _chunk(self, entry: Object) -> bytes:
         return b'%b,"choices":[%b]%b}\n\n' % (self._chunk_head, self.dumps(entry), self._chunk_tail)
@@ -135,7 +135,7 @@ class ChatWriter(ChoicesWriter):
             del call["index"]
         return _entry(choice, "message", message, self._logprobs(choice)) | self._extras(choice, False)
 
-    def update(self, choice: Choice) -> bytes:
+    def _events(self, choice: Choice) -> bytes:
         data = b""
         if first := choice not in self._begun:  # not sooner: clients time it as the first token
             self._begun.add(choice)
@@ -145,7 +145,6 @@ class ChatWriter(ChoicesWriter):
         if choice.pieces or choice.finish_reason or self._has_extras or choice.logprobs:
             entry = _entry(choice, "delta", _delta(choice), self._logprobs(choice))
             data += self._chunk(entry | self._extras(choice, first) if self._has_extras else entry)
-        choice.clear()
         return data
 
     def _logprobs(self, choice: Choice) -> Object | None:
@@ -199,14 +198,12 @@ class CompletionWriter(ChoicesWriter):
     def _whole_entry(self, choice: Choice) -> Object:
         return self._text_entry(choice, first=True)
 
-    def update(self, choice: Choice) -> bytes:
+    def _events(self, choice: Choice) -> bytes:
         first = choice not in self._begun
-        data = b""
         if choice.pieces or first or choice.finish_reason or self._has_extras or choice.logprobs:
             self._begun.add(choice)
-            data = self._chunk(self._text_entry(choice, first))
-        choice.clear()
-        return data
+            return self._chunk(self._text_entry(choice, first))
+        return b""
 
     def _text_entry(self, choice: Choice, first: bool) -> Object:
         echo = self._echoes[choice.index // self.body.n] if first and self.body.echo else None
