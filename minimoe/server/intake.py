@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from functools import cached_property
 from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope
@@ -25,13 +26,11 @@ class Client:
     def __init__(self, receive: Receive) -> None:
         self.receive = receive
         self.weight = 0  # of its body
-        self._left: asyncio.Task[None] | None = None
 
-    @property
+    @cached_property
     def left(self) -> "asyncio.Task[None]":
         """Done once it has gone, or the reply is complete. Ask only after the body is read."""
-        self._left = self._left or asyncio.create_task(self._wait())
-        return self._left
+        return asyncio.create_task(self._wait())
 
     async def _wait(self) -> None:
         while (await self.receive())["type"] != "http.disconnect":
