@@ -159,7 +159,8 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Forget the cached prefixes."""
-        self._session.reset_prefix_cache()
+        with self._session.engine() as engine:
+            engine.reset_prefix_cache()
         return True
 
     def load_weights(self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
@@ -168,23 +169,23 @@ class LLM:
         A bad tensor raises `ValueError`. If others were written by then, no request runs until they are
         loaded again. See docs/training.md.
         """
-        with self._session.training() as training:
-            training.load_weights(named_tensors)
+        with self._session.engine() as engine:
+            engine.training.load_weights(named_tensors)
 
     def sleep(self, level: int = 1) -> None:
         """Free the GPU's memory. Level 1 keeps the weights on the host, and level 2 drops them."""
-        with self._session.training() as training:
-            training.sleep(level)
+        with self._session.engine() as engine:
+            engine.training.sleep(level)
 
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
         """Take the memory back: for "weights", for "kv_cache", or by default for both."""
-        with self._session.training() as training:
-            training.wake_up(tags)
+        with self._session.engine() as engine:
+            engine.training.wake_up(tags)
 
     def is_sleeping(self) -> bool:
         """Whether any part has yet to wake."""
-        with self._session.training() as training:
-            return bool(training.asleep)
+        with self._session.engine() as engine:
+            return bool(engine.training.asleep)
 
     def close(self) -> None:
         """Free the model and its cache now."""

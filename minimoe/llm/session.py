@@ -25,7 +25,7 @@ from minimoe.jobs.source import ModelSource
 from minimoe.llm.results import CompletionOutput, Taker
 
 if TYPE_CHECKING:
-    from minimoe.engine.training.control import Training
+    from minimoe.engine.engine import Engine
     from minimoe.text.grammar import Vocabulary
 
 _log = logging.getLogger("minimoe")
@@ -168,16 +168,12 @@ class Session:
         with self._exclusive():
             return self._engine.stats()
 
-    def reset_prefix_cache(self) -> None:
-        with _undisturbed(), self._exclusive():
-            self._check_open()
-            self._engine.reset_prefix_cache()
-
     @contextmanager
-    def training(self) -> Iterator["Training"]:
+    def engine(self) -> Iterator["Engine"]:
+        """The open engine, between two steps."""
         with _undisturbed(), self._exclusive():
             self._check_open()
-            yield self._engine.training
+            yield self._engine
 
     def close(self) -> None:
         with _undisturbed(), self._exclusive():
@@ -189,8 +185,7 @@ class Session:
     def _queue(self, call: _Call, jobs: list[Job]) -> None:
         if call.choices and not jobs:
             return
-        with _undisturbed(), self._exclusive():
-            self._check_open()
+        with self.engine() as engine:
             client = next(iter(call.choices), self._next_id)
             for job in jobs:
                 submit = job.submit(self._next_id, client)
@@ -198,7 +193,7 @@ class Session:
                 for request_id, choice in enumerate(job.choices, submit.first_id):
                     call.choices[request_id] = choice
                     self._running[request_id] = choice, call
-                    submit.add_to(self._engine, request_id, job.constraint and job.constraint.copy())
+                    submit.add_to(engine, request_id, job.constraint and job.constraint.copy())
 
     @contextmanager
     def _calling(self) -> Iterator[_Call]:
