@@ -53,9 +53,7 @@ def is_token_ids(prompt: object) -> TypeGuard[list[int]]:
 
 def read_prompt(prompt: object) -> tuple[str | list[int], Mapping[str, Any]]:
     """The text or the token ids, and whatever else came with them."""
-    if isinstance(prompt, str):
-        return prompt, {}
-    if is_token_ids(prompt):
+    if isinstance(prompt, str) or is_token_ids(prompt):
         return prompt, {}
     if isinstance(prompt, Mapping):
         given = {key: value for key, value in prompt.items() if value is not None}
