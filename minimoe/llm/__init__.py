@@ -148,7 +148,7 @@ class LLM:
     def _lent_tokenizer(self) -> Any:
         tokenizer = self._session.jobs.tokenizer_for("get_tokenizer")
         lent = copy.deepcopy(tokenizer.pretrained)
-        lent.chat_template = tokenizer.chat_template or None
+        lent.chat_template = tokenizer.template.source or None
         return lent
 
     @property

@@ -60,11 +60,6 @@ class Tokenizer:
         other.template = ChatTemplate(self.pretrained, source)
         return other
 
-    @property
-    def chat_template(self) -> str:
-        """The template's source, empty if there is none."""
-        return self.template.source
-
     def encode(self, text: str, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
         """The ids of `text`. One that is plainly over `limit` tokens raises `ContextLengthError` instead."""
         self._check_length(check_unicode(text), limit)

@@ -40,7 +40,7 @@ _LONGEST_REASON = 300  # characters: an error may quote the whole prompt
 
 class ChatTemplate:
     def __init__(self, pretrained: Any, source: str, file: Path | None = None) -> None:
-        self.source = source
+        self.source = source  # empty if the model has no template
         self.syntax = call_syntax(source)
         self._added = {token.content: token.special for token in pretrained.added_tokens_decoder.values()}
         self.thought = next((t for t in THOUGHTS if {t.opening, t.closing} <= self._added.keys()), None)
@@ -61,8 +61,8 @@ class ChatTemplate:
         options = dict(variables)
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         sanitize = options.pop("sanitize_control_tokens", None) is not False
-        escape = partial(_escape, self._control_tokens if sanitize else None)
-        escape_reply = partial(_escape, self._control_tokens_of_replies if sanitize else None)
+        escape = partial(_escape, self._control_tokens) if sanitize else check_unicode
+        escape_reply = partial(_escape, self._control_tokens_of_replies) if sanitize else check_unicode
         turns = []
         try:
             for turn in read_messages(messages, self._roles.union(ROLES)):
@@ -195,10 +195,8 @@ def _with_spelled_arguments(turn: Turn) -> Turn:
     return turn
 
 
-def _escape(control_tokens: re.Pattern[str] | None, text: str) -> str:
+def _escape(control_tokens: re.Pattern[str], text: str) -> str:
     check_unicode(text)
-    if control_tokens is None:
-        return text
     cuts = []
     for start in range(0, len(text), _SLICE):
         matches = control_tokens.finditer(text, start, start + _SLICE + _LONGEST_TOKEN)

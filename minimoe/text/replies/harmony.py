@@ -26,9 +26,9 @@ class HarmonyFormat(ReplyFormat):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__(tokenizer)
-        self._ids = {token.strip("<|>"): tokenizer.backend.token_to_id(token) for token in self.TOKENS}
-        self._marks = {token_id: mark for mark, token_id in self._ids.items()}
-        self.stop_ids = (self._ids["call"], self._ids["return"])
+        ids = {token.strip("<|>"): tokenizer.backend.token_to_id(token) for token in self.TOKENS}
+        self._marks = {token_id: mark for mark, token_id in ids.items()}
+        self.stop_ids = (ids["call"], ids["return"])
 
     def parser(
         self, prompt_ids: Sequence[int], params: SamplingParams, functions: Functions, continues: bool = False

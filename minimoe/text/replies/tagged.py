@@ -55,7 +55,7 @@ class TaggedFormat(ReplyFormat):
 
     def effort_variables(self, effort: str) -> dict[str, Any]:
         for switch in ("enable_thinking", "thinking"):  # the second is DeepSeek's
-            if re.search(rf"(?<![\w.'\"]){switch}\b", self._tokenizer.chat_template):
+            if re.search(rf"(?<![\w.'\"]){switch}\b", self._tokenizer.template.source):
                 return {switch: effort != "none"}
         return {}
 

@@ -48,7 +48,7 @@ def chat_job(model: ServedModel, body: Conversational, messages: list[Object], t
 
 
 def template_variables(model: ServedModel, body: Templated) -> Object:
-    if body.documents and "documents" not in model.tokenizer.chat_template:
+    if body.documents and "documents" not in model.tokenizer.template.source:
         raise ValueError("this model's chat template has no place for documents")
     names = ("add_generation_prompt", "continue_final_message", "documents")
     given = {name: value for name in names if (value := getattr(body, name)) is not None}
