@@ -195,14 +195,14 @@ def check_add_norm_route(router, tokens, live=None, prefetch=False):
 @pytest.mark.sanitize
 def test_add_norm_route_in_one_launch(device):
     router = make_router("gpt-oss-120b", device)
-    for tokens in (1, 2, 17, 32, 1):
+    for tokens in (1, 2, 17, 32, 70, 1):
         check_add_norm_route(router, tokens)
 
 
 @pytest.mark.parametrize("name", WIDTHS)
 def test_add_norm_route(device, name):
     router = make_router(name, device)  # one router throughout: each launch must leave its counters at zero
-    for tokens in (1, 2, 7, 16, 17, 64, 256, 257, 2100, 1):
+    for tokens in (1, 2, 7, 16, 17, 64, 111, 256, 257, 1001, 2100, 1):
         check_add_norm_route(router, tokens)
 
 

@@ -18,7 +18,9 @@ _SPREAD_WORDS = 512  # of a row, for one block
 _SPREAD_SHARE = 0.45  # of an SM's shared memory, for each of its two blocks
 _ORDER_CHUNK = 1024  # kOrderChunk
 _FUSED_THREADS = 256
-_FUSED_BLOCKS = 512  # past this, reading the router's weights once for each token costs more than launches
+_FUSED_BLOCKS = 256  # past this, reading the router's weights once for each token costs more than launches
+_TILE, _TILE_BLOCKS = 16, 132  # route_tiles.cu's tokens and experts, and as many blocks as run at once
+_TILE_WIDTH, _TILE_HELD = 3072, 384  # the most that its registers and its shared memory hold
 
 
 @operator
@@ -122,8 +124,7 @@ def add_norm_route(
         seen = y = launch_norm(x, residual, weight, total, scale, eps, threads=threads)
         if router.norm is not None:
             seen = launch_norm(total, None, router.norm, None, 1.0, eps, threads=threads)
-        weights, experts = _route(_logits(seen, router), router.bias, gating, live, wanted)
-        return y, total, weights, order_rows(experts, len(held), first=held.start)
+        return y, total, *_route_normed(seen, router, live, wanted)
 
     y, total = x.new_empty(x.shape), x.new_empty(x.shape)
     logits = x.new_empty(tokens, count, dtype=torch.float32)
@@ -142,6 +143,29 @@ def add_norm_route(
         *(held.start, pointers, router._arrivals, prefetch, router.norm),
     )
     return y, total, weights, order
+
+
+def _route_normed(
+    x: Tensor, router: Router, live: Tensor | None, wanted: Tensor | None
+) -> tuple[Tensor, RowOrder]:
+    """After the launch of a norm, which has waited for all before it."""
+    gating, held = router.gating, router.held
+    (tokens, width), count = x.shape, len(router.weight)
+    grid = -(-tokens // _TILE), -(-count // _TILE)
+    fits = width <= _TILE_WIDTH and width % 8 == 0 and len(held) <= _TILE_HELD
+    if router.invariant or not fits or not 0 < grid[0] * grid[1] <= _TILE_BLOCKS:
+        weights, experts = _route(_logits(x, router), router.bias, gating, live, wanted)
+        return weights, order_rows(experts, len(held), first=held.start)
+
+    logits = x.new_empty(tokens, count, dtype=torch.float32)
+    weights, experts = _empty_choices(x, gating)
+    sorts = experts.numel() <= _ORDER_CHUNK
+    order, pointers = _empty_order(experts, len(held)) if sorts else (None, bytes(24))
+    name = f"route_tiles<{width}, {_gate(gating, count)}, {len(held)}>"
+    inputs = jit.rows(x), router.weight, router.bias, _options(gating, live, wanted)
+    rest = logits, weights, experts, held.start, pointers, router._arrivals, tokens
+    jit.launch(jit.Kernel("routing/route_tiles.cu", name), x.device, grid, 32 * _TILE, *inputs, *rest)
+    return weights, order or order_rows(experts, len(held), first=held.start)
 
 
 def _logits(x: Tensor, router: Router) -> Tensor:
