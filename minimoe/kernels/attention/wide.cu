@@ -131,7 +131,6 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
 
       // The team adds its shares up. A partial result holds one warp's maximum for all, so where `weigh` has slack they
       // must all get the same bits: four of them add in pairs.
-      constexpr bool kInPairs = Teams == 2;
 #pragma unroll
       for (int i = 0; i < kKeys / 2; i += 4) {
         shares[team][member][i / 4][lane_id()] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
@@ -139,14 +138,14 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
       kByWarpgroup ? __syncthreads() : sync_threads(1 + team, 32 * kTeam);
 #pragma unroll
       for (int i = 0; i < kKeys / 2; i += 4) {
-#pragma unroll
-        for (int other = 1; other < kTeam - kInPairs; ++other) {
-          float4 v = shares[team][member ^ other][i / 4][lane_id()];
-          if (kInPairs && other == 2) {
-            const float4 w = shares[team][member ^ 3][i / 4][lane_id()];
-            v = {v.x + w.x, v.y + w.y, v.z + w.z, v.w + w.w};
-          }
+        const auto share = [&](int other) { return shares[team][member ^ other][i / 4][lane_id()]; };
+        const auto add = [&](const float4& v) {
           scores[i] += v.x, scores[i + 1] += v.y, scores[i + 2] += v.z, scores[i + 3] += v.w;
+        };
+        add(share(1));
+        if constexpr (kTeam == 4) {
+          const float4 v = share(2), w = share(3);
+          add({v.x + w.x, v.y + w.y, v.z + w.z, v.w + w.w});
         }
       }
 
