@@ -114,6 +114,7 @@ def sharing_step(shape, families, device, more=()):
 FAMILIES = {
     "one-document": [(61, 131, 0)],
     "choices": [(16, 40, 0), (1, 50, 0), (2, 16, 0), (3, 15, 0), (25, 17, 0)],
+    "crowd": [(210, 17, 0), (1, 900, 0)],
     "nested": [(5, 100, 0), (5, 60, 20), (1, 30, 20), (1, 30, 20), (9, 21, 20)],
 }
 
@@ -149,6 +150,15 @@ def test_a_step_of_padding_alone(device, prefill):
 @pytest.mark.parametrize("new", [1, 19])
 def test_the_longest_context(device, shape, new):
     check(PagedStep(SHAPES[shape], [(new, 131_072)], device, sharpness=3.0))
+
+
+@pytest.mark.parametrize("rows", [sanitized(130), 400])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_many_rows_of_which_some_are_cut(device, fp8, rows):
+    """So many that fewer warps share a KV head."""
+    lengths = [2100, *(1 + row * 7 % 90 for row in range(rows)), 1500]
+    step = PagedStep(SHAPES["gpt-oss"], [(1, length) for length in lengths], device, padding=3)
+    check(step.to_fp8() if fp8 else step)
 
 
 @pytest.mark.parametrize("shape", ["gpt-oss", "gpt-oss-window"])

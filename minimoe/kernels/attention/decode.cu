@@ -1,25 +1,26 @@
 // Paged attention for rows of one token or a few, with grouped heads (GQA) of up to 128.
 //
 // A block takes one part of a row and one KV head, whose (query, head) pairs, 16 at most, are the rows of its
-// products, so the cache is read once. Each of four warps streams every fourth page through a ring of its
-// own. The warps are merged in shared memory, and a row's parts by merge.cu. The cache's bandwidth
-// bounds it.
+// products, so the cache is read once. Its four warps take the pages in turn, each through a ring of its own. They are
+// merged in shared memory, and a row's parts by merge.cu. With rows enough to fill the card, a smaller team of warps
+// takes a KV head, and a block several: its rings then stay full for longer. The cache's bandwidth bounds it.
 #pragma once
 
 #include "../include/attention.cuh"
 
 namespace minimoe {
 
-// The grid is (items or fewer, KvHeads * ceil(Heads / KvHeads / 16)). Shared memory: 4 * Stages * 64 * Dim + 1,024
-// bytes. An item has up to `Queries`. Other cards than Hopper have room for few blocks, so ptxas need not save
+// The grid is (items or fewer, KvHeads * ceil(Heads / KvHeads / 16) * Team / 4). Shared memory: 4 * Stages * 64 * Dim +
+// 1,024 bytes. An item has up to `Queries`. Other cards than Hopper have room for few blocks, so ptxas need not save
 // registers there.
-template <int Heads, int KvHeads, int Dim, int Stages, class Entry = bf16, int Queries = 1>
+template <int Heads, int KvHeads, int Dim, int Stages, class Entry = bf16, int Queries = 1, int Team = 4>
 __global__ __launch_bounds__(128, kHopper ? 0 : 1) void decode_attention(const AttentionArguments a) {
   constexpr int kGqa = Heads / KvHeads, kSlices = ceil_div(kGqa, 16), kHalves = kGqa * Queries > 8 ? 2 : 1;
   constexpr int kPlane = kPageSize * Dim, kStageBytes = 4 * kPlane;
   using Page = Tile<kPageSize>;
   const int warp = warp_id(), g = lane_id() / 4, t = lane_id() % 4;
-  const int kv_head = blockIdx.y / kSlices, first_head = kv_head * kGqa + blockIdx.y % kSlices * 16;
+  const int member = Team == 4 ? warp : warp % Team, leader = warp - member, slice = (4 * blockIdx.y + leader) / Team;
+  const int kv_head = slice / kSlices, first_head = kv_head * kGqa + slice % kSlices * 16;
   const int heads = min(16, (kv_head + 1) * kGqa - first_head);
   const auto query_of = [](int row) { return Queries > 1 ? row / kGqa : 0; };
   const auto head_of = [&](int row) { return first_head + (Queries > 1 ? row % kGqa : row); };
@@ -29,16 +30,16 @@ __global__ __launch_bounds__(128, kHopper ? 0 : 1) void decode_attention(const A
   for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
     const Work work = a.work[item];
     if (work.queries == 0) break;
-    const int first_page = work.first_page + warp, turns = ceil_div(work.end_page - first_page, 4);
+    const int first_page = work.first_page + member, turns = ceil_div(work.end_page - first_page, Team);
     const int rows = Queries > 1 ? work.queries * kGqa : heads;
 
     // Fill the ring with what earlier steps cached.
     int page_ids = 0;  // lane i holds the page of turn i, 32 turns at a time
     const auto request = [&](int turn, int stage) {
       if (turn < turns) {
-        if (turn % 32 == 0) page_ids = a.page_table[work.slot][first_page + 4 * min(turn + lane_id(), turns - 1)];
+        if (turn % 32 == 0) page_ids = a.page_table[work.slot][first_page + Team * min(turn + lane_id(), turns - 1)];
         const int64_t page = __shfl_sync(kAllLanes, page_ids, turn % 32);
-        const int filled = work.position + work.queries - (first_page + 4 * turn) * kPageSize;
+        const int filled = work.position + work.queries - (first_page + Team * turn) * kPageSize;
         if (filled < kPageSize + a.row_tokens) wait_for_inputs();  // this step may write that page
         const Entry* keys = static_cast<const Entry*>(a.cache) + (page * 2 * KvHeads + kv_head) * kPlane;
 #pragma unroll
@@ -71,7 +72,7 @@ __global__ __launch_bounds__(128, kHopper ? 0 : 1) void decode_attention(const A
     Softmax softmax;
     float sums[Dim / 2] = {};
 #pragma unroll 1
-    for (int part = warp; part < work.prefix.parts; part += 4) {
+    for (int part = member; part < work.prefix.parts; part += Team) {
 #pragma unroll
       for (int row = 0; row < kHalves; ++row) {
         const int head = head_of(min(g + 8 * row, rows - 1));
@@ -94,7 +95,7 @@ __global__ __launch_bounds__(128, kHopper ? 0 : 1) void decode_attention(const A
       float scores[8] = {};
 #pragma unroll
       for (int i = 0; i < Dim / 16; ++i) warp_mma<kPageSize, false>(scores, q[i], keys, 16 * i);
-      Softmax::mask(scores, (first_page + 4 * turn) * kPageSize,
+      Softmax::mask(scores, (first_page + Team * turn) * kPageSize,
                     {work.position + query_of(g), work.position + query_of(g + 8)}, a.window);
       softmax.weigh(scores, a.scale, sums);
       warp_mma<Dim, true>(sums, as_operand(scores), values, 0);
@@ -111,20 +112,21 @@ __global__ __launch_bounds__(128, kHopper ? 0 : 1) void decode_attention(const A
       const float total = warp_sum<4>(softmax.total[row]);
       store_partial<Dim, Dim>(left_by(warp, g + 8 * row), 2 * t, sums + 2 * row, softmax.largest[row], total);
     }
-    if (warp == 0 && lane_id() < rows) left_by(0, lane_id())[Dim + 2] = sink;
+    if (member == 0 && lane_id() < rows) left_by(warp, lane_id())[Dim + 2] = sink;
     __syncthreads();
 
-    // Merge the warps, into the output or into this part's sums.
-    for (int i = threadIdx.x; i < rows * Dim / 4; i += 128) {
+    // Merge the team, into the output or into this part's sums.
+    for (int i = threadIdx.x % (32 * Team); i < rows * Dim / 4; i += 32 * Team) {
       const int row = i / (Dim / 4), column = i % (Dim / 4) * 4;
       Partial part;
 #pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        const float* from = left_by(w, row);
+      for (int w = 0; w < Team; ++w) {
+        const float* from = left_by(leader + w, row);
         part.add({*reinterpret_cast<const float4*>(from + column), from[Dim], from[Dim + 1]});
       }
       if (work.parts == 1) {
-        part.finish<Heads * Dim>(a, work.token + query_of(row), head_of(row) * Dim + column, left_by(0, row)[Dim + 2]);
+        part.finish<Heads * Dim>(a, work.token + query_of(row), head_of(row) * Dim + column,
+                                 left_by(leader, row)[Dim + 2]);
       } else {
         float* to = partial_at<Heads, Dim>(a.partials, work.first_part + query_of(row) * work.parts, head_of(row));
         *reinterpret_cast<float4*>(to + column) = part.sums;

@@ -9,6 +9,7 @@ from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import PAGE_SIZE, AttentionPlan
 
 _DECODE_STAGES = 3  # of each warp's ring in decode.cu
+_BUSY_HEADS = 1024  # KV heads of 64, over all rows, from which two warps for each keep the memory busy
 _STAGES = 4  # of a block's ring
 _MLA_KEY, _MLA_VALUE = 576, 512
 _WIDE_STATIC = 18 * 1024  # bytes of wide.cu's shared memory besides its ring, in prefill
@@ -62,6 +63,12 @@ class Launches(NamedTuple):
         """For each SM, before decode rows stop being cut into parts. One block of the widest fills it."""
         return 1 if self.dim == 512 else 2
 
+    def decode_team(self, rows: int, prefill: bool) -> int:
+        """The warps of decode.cu that share a KV head. A step with prompts may have few real rows."""
+        if self.dim > 64 or self.invariant or prefill or self.row_tokens > 1:
+            return 4
+        return 2 if self.decode_slices % 2 == 0 and rows * self.decode_slices >= _BUSY_HEADS else 4
+
     @property
     def tile_queries(self) -> int:
         """The queries in an item of prefill."""
@@ -92,9 +99,10 @@ class Launches(NamedTuple):
             yield work, self._tiles(len(work), _SEGMENTS, -(-self.gqa // 64))
         elif work is not None:
             items = len(work)
+            team = self.decode_team(len(plan.lengths), plan.prefill_work is not None)
             if plan.prefill_work is not None:  # most items are empty: let blocks take several
                 items = min(items, -(-4 * self.card.sms // self.decode_slices))
-            yield work, self._wide(items, 1, _ROWS) if self.wide else self._decode(items)
+            yield work, self._wide(items, 1, _ROWS) if self.wide else self._decode(items, team)
         if (work := plan.merge_work) is not None:
             yield work, self._merge(len(work))
         if (work := plan.prefill_work) is not None:
@@ -131,14 +139,13 @@ class Launches(NamedTuple):
             return self._wide(items, self._teams, kind)
         return self._prefill(items, kind, consumers)
 
-    def _decode(self, items: int) -> Launch:
+    def _decode(self, items: int, team: int) -> Launch:
         stage = 4 * 2 * PAGE_SIZE * self.dim * 2  # a page of keys and one of values, for each warp
         stages = min(_DECODE_STAGES, (self.card.shared_bytes - 1024) // stage)
-        tiles = f"{stages}, {self.entry}, {self.decode_queries}"
+        tiles = f"{stages}, {self.entry}, {self.decode_queries}, {team}"
         name = f"decode_attention<{self.heads}, {self.kv_heads}, {self.dim}, {tiles}>"
-        return Launch(
-            jit.Kernel("attention/decode.cu", name), (items, self.decode_slices), 128, stages * stage + 1024
-        )
+        grid = items, self.decode_slices * team // 4
+        return Launch(jit.Kernel("attention/decode.cu", name), grid, 128, stages * stage + 1024)
 
     def _merge(self, items: int) -> Launch:
         dim = _MLA_VALUE if self.latent else self.dim

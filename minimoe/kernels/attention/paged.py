@@ -79,7 +79,8 @@ def plan_attention(
         latent or launches.gqa <= 128,
         f"heads must be at most 128 times kv_heads on the GPU, not {launches.gqa} times",
     )
-    wanted = -(-launches.blocks_wanted * launches.card.sms // launches.decode_slices)
+    blocks = launches.decode_slices * launches.decode_team(rows, prefill) // 4  # for an item
+    wanted = -(-launches.blocks_wanted * launches.card.sms // blocks)
     least = _LEAST_WIDE_PAGES if launches.wide else _LEAST_PAGES
     tile = launches.tile_queries
     queries = launches.decode_queries
