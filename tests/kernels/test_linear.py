@@ -93,7 +93,7 @@ def test_grouped_linear(device, name, tokens):
 @pytest.mark.parametrize("name", ["gpt-oss-up", "gpt-oss-down"])
 def test_a_whole_gpt_oss_layer(device, name):
     weights = make_stack(name, 32, device)
-    for tokens in (1, 64, 2100):
+    for tokens in (1, 64, 256, 2100):
         check_routed(weights, tokens, 4)
 
 

@@ -8,7 +8,8 @@
 #define MINIMOE_D16 MINIMOE_D8 ",%4,%5,%6,%7"
 #define MINIMOE_D24 MINIMOE_D16 ",%8,%9,%10,%11"
 #define MINIMOE_D32 MINIMOE_D24 ",%12,%13,%14,%15"
-#define MINIMOE_D48 MINIMOE_D32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define MINIMOE_D40 MINIMOE_D32 ",%16,%17,%18,%19"
+#define MINIMOE_D48 MINIMOE_D40 ",%20,%21,%22,%23"
 #define MINIMOE_D64 MINIMOE_D48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define MINIMOE_D80 MINIMOE_D64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define MINIMOE_D96 MINIMOE_D80 ",%40,%41,%42,%43,%44,%45,%46,%47"
@@ -26,7 +27,8 @@
 #define MINIMOE_F16 MINIMOE_F8, MINIMOE_FOUR(4)
 #define MINIMOE_F24 MINIMOE_F16, MINIMOE_FOUR(8)
 #define MINIMOE_F32 MINIMOE_F24, MINIMOE_FOUR(12)
-#define MINIMOE_F48 MINIMOE_F32, MINIMOE_FOUR(16), MINIMOE_FOUR(20)
+#define MINIMOE_F40 MINIMOE_F32, MINIMOE_FOUR(16)
+#define MINIMOE_F48 MINIMOE_F40, MINIMOE_FOUR(20)
 #define MINIMOE_F64 MINIMOE_F48, MINIMOE_FOUR(24), MINIMOE_FOUR(28)
 #define MINIMOE_F80 MINIMOE_F64, MINIMOE_FOUR(32), MINIMOE_FOUR(36)
 #define MINIMOE_F96 MINIMOE_F80, MINIMOE_FOUR(40), MINIMOE_FOUR(44)
@@ -63,11 +65,12 @@ namespace minimoe {
 // With `InFp8`, the same bytes are 32 E4M3 values along K.
 template <int N, bool Transposed, bool InFp8>
 __device__ __forceinline__ void wgmma(float* d, const uint4& a, uint64_t b, bool accumulate) {
-  static_assert(N <= 256 && N % (N <= 32 ? 8 : 16) == 0);
+  static_assert(N <= 256 && N % (N <= 48 ? 8 : 16) == 0);
   MINIMOE_WGMMA(8, "{%4,%5,%6,%7}, %8", "%9", "%10")
   MINIMOE_WGMMA(16, "{%8,%9,%10,%11}, %12", "%13", "%14")
   MINIMOE_WGMMA(24, "{%12,%13,%14,%15}, %16", "%17", "%18")
   MINIMOE_WGMMA(32, "{%16,%17,%18,%19}, %20", "%21", "%22")
+  MINIMOE_WGMMA(40, "{%20,%21,%22,%23}, %24", "%25", "%26")
   MINIMOE_WGMMA(48, "{%24,%25,%26,%27}, %28", "%29", "%30")
   MINIMOE_WGMMA(64, "{%32,%33,%34,%35}, %36", "%37", "%38")
   MINIMOE_WGMMA(80, "{%40,%41,%42,%43}, %44", "%45", "%46")

@@ -20,7 +20,7 @@ struct Tiling {
   static constexpr int kChunks = Chunks, kStages = Stages, kBlocks = Blocks;
   // Up to here an item takes mma.sync, which gives wgmma's bits and waits less. The other tilings measure no gain.
   static constexpr int kWarpTokens = Tokens == 8 || Tokens == 64 ? 16 : 0;
-  static constexpr int kTokenStep = Tokens <= 32 ? 8 : 16;
+  static constexpr int kTokenStep = Tokens <= 48 ? 8 : 16;
   static constexpr int kConsumers = 128 * Bands * Split, kGatherers = Tokens <= 32 ? 32 : 96;
   static constexpr int kProducers = 32 + kGatherers;
   static constexpr int kThreads = kConsumers + kProducers;

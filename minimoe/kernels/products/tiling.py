@@ -9,6 +9,7 @@ _SMS = 132  # an H100's, whatever the card, so that kernels can be compiled with
 _FEW_ROWS = 8  # the N of one mma.sync: up to here, grouped_few.cu takes a dense product
 _FEW_CHOICES = 12  # and up to here the experts': one token's, with its shared ones
 _MANY_CHOICES = 256  # from here, every block gets several items
+_FEW_GROUPS = 64  # among more, skewed routing splits too many groups over narrow tiles
 _FEW_TOKEN_BYTES = 64 * 1024  # of shared memory, for that kernel's tokens
 _TOKEN_BYTES = 128  # of one token, in one chunk of 64 columns
 _STAGE_UNIT = 1040  # bytes: a KiB of FP8 weights with their scales
@@ -123,4 +124,6 @@ def choose_tiles(
         return ring(8, 2, 18, blocks=2) if even and paired else ring(8, 1, 11, blocks=3)
     if busiest <= (24 if four_bits else 32):
         return ring(32, 2, 16, blocks=2) if even and not four_bits else ring(32, 1, 8, blocks=3)
+    if four_bits and groups <= _FEW_GROUPS and 32 < busiest <= 60:
+        return ring(48, 3, 32)  # whose products grow in steps of 8 tokens
     return ring(64, 3, 25) if busiest <= 64 else ring(192, 3, 0)
