@@ -14,13 +14,20 @@ def staging(count: int, device: torch.device) -> Tensor:
 
 
 def upload(values: NDArray, device: torch.device) -> Tensor:
-    host = torch.from_numpy(values)
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+    return _staged(values, device).to(device, non_blocking=True)
 
 
 def upload_into(tensor: Tensor, values: NDArray) -> None:
+    tensor.copy_(_staged(values, tensor.device), non_blocking=True)
+
+
+def _staged(values: NDArray, device: torch.device) -> Tensor:
+    """NumPy copies, as torch would wake a thread on every core, and leave them spinning."""
     host = torch.from_numpy(values)
-    tensor.copy_(host.pin_memory() if tensor.is_cuda else host, non_blocking=True)
+    if device.type == "cuda":
+        host = torch.empty_like(host, pin_memory=True)
+        host.numpy()[...] = values
+    return host
 
 
 def download(tensor: Tensor) -> Tensor:
