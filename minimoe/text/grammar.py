@@ -6,11 +6,12 @@ The reasoning is a free part of that grammar, so the rules bind from where it en
 import json
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from itertools import cycle
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,6 +41,8 @@ _PLAINER_ERRORS = {
 _STACK_BYTES = 1 << 29  # reserved, not used: enough for the deepest grammar of those lengths
 _KEPT_GRAMMARS = 32  # clients repeat theirs, and checking or compiling one takes milliseconds
 _LONGEST_KEPT = 1 << 16  # characters
+_ORIGINALS = 8  # of each kept grammar, and so the masks that can be made at once
+_COPIES = 64  # of an original, before it is compiled anew
 _stack_size_lock = threading.Lock()
 
 T = TypeVar("T")
@@ -206,16 +209,35 @@ def _restate(node: Node, schema: Schema) -> None:
             node["required"] = required + sorted(set.intersection(*tags))
 
 
+class _Original:
+    """A matcher that requests copy.
+
+    The copies share its lexer: they take turns with it, it grows with each, and an overflow fails them all.
+    """
+
+    def __init__(self, build: Callable[[], LLMatcher]) -> None:
+        self._build = build
+        self.copies_left = 0
+
+    def copy(self) -> LLMatcher:
+        if self.copies_left <= 0:
+            self._matcher = _on_deep_stack(self._build)
+            self.copies_left = _COPIES
+        self.copies_left -= 1
+        return self._matcher.deep_copy()
+
+
 class GrammarConstraint:
     """One reply's place in its grammar: the engine's `Constraint`."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, original: _Original) -> None:
         self._matcher = matcher
+        self._original = original
         self._check()
 
     def copy(self) -> "GrammarConstraint":
         """Another reply at the same place, without compiling again."""
-        return GrammarConstraint(self._matcher.deep_copy())
+        return GrammarConstraint(self._matcher.deep_copy(), self._original)
 
     def fill_mask(self, out: NDArray[np.int32]) -> bool:
         out[:] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(out))
@@ -224,8 +246,9 @@ class GrammarConstraint:
 
     @staticmethod
     def fill_masks(constraints: Mapping[int, "GrammarConstraint"], out: NDArray[np.int32]) -> None:
-        """Each one's row of `out`, on all cores: a mask takes about 80 us, and a step may need hundreds."""
-        fill_next_token_bitmask_par(_executor(), [(c._matcher, row) for row, c in constraints.items()], out)
+        """Each one's row of `out`, on several cores: a mask takes 20 us, and a step may need hundreds."""
+        rows = sorted(constraints, key=lambda row: id(constraints[row]._original))  # a core takes a run
+        fill_next_token_bitmask_par(_executor(), [(constraints[row]._matcher, row) for row in rows], out)
         for constraint in constraints.values():
             constraint._check()
 
@@ -239,13 +262,14 @@ class GrammarConstraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
+            self._original.copies_left = 0
             raise _refusal(self._matcher.get_error())
 
 
 @cache
 def _executor() -> LLExecutor:
     os.environ.setdefault("RUST_MIN_STACK", str(8 << 20))  # as the main thread has; Rust's default is 2 MiB
-    return LLExecutor()
+    return LLExecutor(min(_ORIGINALS, os.cpu_count() or 1))
 
 
 class Vocabulary:
@@ -256,11 +280,13 @@ class Vocabulary:
         tokens = LLTokenizer(tokenizer_json, max(size, limits.vocab_size), ends)
 
         @_remembering
-        def matcher_of(grammar: str) -> LLMatcher:
-            return _on_deep_stack(lambda: LLMatcher(tokens, grammar, log_level=0, limits=_PARSER_LIMITS))
+        def originals(grammar: str) -> Iterator[_Original]:
+            build = partial(LLMatcher, tokens, grammar, log_level=0, limits=_PARSER_LIMITS)
+            return cycle([_Original(build) for _ in range(_ORIGINALS)])
 
-        self._matcher_of = matcher_of
+        self._originals = originals
 
     def compile(self, grammar: str) -> GrammarConstraint:
         """Other threads run meanwhile."""
-        return GrammarConstraint(self._matcher_of(grammar)).copy()
+        original = next(self._originals(grammar))
+        return GrammarConstraint(original.copy(), original)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import jsonschema_rs
 import numpy as np
 import pytest
+from llguidance import LLParserLimits
 
 from minimoe.engine.limits import Limits
 from minimoe.engine.params import SamplingParams
@@ -420,3 +421,24 @@ def test_masks_that_are_made_together_equal_those_made_alone_and_one_fault_fails
         bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
         assert [np.flatnonzero(row).tolist() for row in bits] == [row.tolist() for row in wanted]
         assert failed == faulty
+
+
+@pytest.mark.parametrize(("copies", "fewest", "most"), [(4, 0, 0), (1000, 1, 16)])
+def test_a_kept_grammar_does_not_wear_out(tokenizers, monkeypatch, copies, fewest, most):
+    """Each answer adds new states to a lexer, and a few answers fit its limit."""
+    monkeypatch.setattr("minimoe.text.grammar._PARSER_LIMITS", LLParserLimits(max_lexer_states=3000))
+    monkeypatch.setattr("minimoe.text.grammar._COPIES", copies)
+    tokenizer = tokenizers["harmony"]
+    vocabulary = vocabulary_of.__wrapped__(tokenizer)
+    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /(a|b)*a(a|b){20}/"}]})
+    letters = [tokenizer.backend.token_to_id(letter) for letter in "ab"]
+    failures = 0
+    for answer in range(240):
+        try:
+            constraint = vocabulary.compile(grammar)
+            for token in Random(answer).choices(letters, k=100):
+                assert token in allowed(constraint)
+                constraint.advance(token)
+        except ValueError:
+            failures += 1
+    assert fewest <= failures <= most
