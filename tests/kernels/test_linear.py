@@ -202,7 +202,7 @@ def test_fp8_activations(device, stack):
     scales[1, 0, 1] = 0
     bias = randn(8, stack.rows, device=device) if stack.bias else None
     options = {"activation": stack.activation, "block": stack.block}
-    if device.type == "cuda" and not jit.target(device).hopper:
+    if not jit.target(device).hopper:
         with pytest.raises(ValueError, match="fp8_activations needs a Hopper GPU"):
             kernels.pack_weights(weight, scales, bias, **options, fp8_activations=True)
         return
