@@ -84,6 +84,21 @@ def test_an_operator_that_is_made_wrong_is_blamed_alone(check, monkeypatch, name
     assert check(small_config("qwen3_moe"))[:2] == (1, [name])
 
 
+@pytest.mark.parametrize(("skipped", "blamed"), [(True, []), (False, ["logprobs"])])
+def test_only_the_logprobs_that_were_asked_for_count(check, monkeypatch, skipped, blamed):
+    sound = kernels.logprobs
+
+    @functools.wraps(sound)
+    def spoilt(*args, counts=None):
+        results = sound(*args, counts=counts)
+        for result in results if counts is not None else ():
+            result[(counts < 0) == skipped] = 77
+        return results
+
+    monkeypatch.setattr(kernels, "logprobs", operator(spoilt))
+    assert check(small_config("qwen3_moe"))[1] == blamed
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "model", ["gpt-oss-20b", "deepseek-v2-lite", "qwen3.6-35b-a3b-fp8", "gemma-4-26b-a4b"]

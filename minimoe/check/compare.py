@@ -139,6 +139,10 @@ def _score_results(score: Score, name: str, given: dict[str, Any], got: Any, wan
         del got[-2:], want[-2:]
     if name == "logprobs":  # one may be all but zero, where only an absolute error has meaning
         got, want = ([x - 1 if x.is_floating_point() else x for x in results] for results in (got, want))
+        if (counts := given.get("counts")) is not None:  # what lies past a row's count is undefined
+            past = torch.arange(given["n"], device=counts.device) >= counts[:, None]
+            for result in *got, *want:
+                result[past if result.dim() == 2 else counts < 0] = 0
     bounds = given["plan"].starts if "plan" in given else given.get("offsets")
     for own, twin in zip(got, want, strict=True):
         if bounds is not None and given.get("out") is None:  # other rows are undefined: zeros upset nothing
