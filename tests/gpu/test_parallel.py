@@ -64,7 +64,8 @@ def test_the_graphs_hold_the_collectives_of_an_nccl_group(tmp_path, monkeypatch)
         runner = runner_of(engine)
         assert runner.model.communicator.backend.name() == "nccl"
         assert calls["allreduce", True] == 2 * len(runner.model.layers) * len(runner.sizes.graphed())
-        assert calls["_allgather_base", True] == calls["broadcast", True] == len(runner.sizes.rows)
+        samplings = sum(1 + len(runner.edit_graphs.functions(rows)) for rows in runner.sizes.rows)
+        assert calls["_allgather_base", True] == calls["broadcast", True] == samplings
 
         calls.clear()
         graphed = run(engine, requests(), staggered=True)
