@@ -17,6 +17,7 @@ from minimoe.engine.device.placement import NoRoom, Placement, placements
 from minimoe.engine.device.runner import Runner
 from minimoe.engine.device.shortcut import affordable
 from minimoe.engine.device.sizes import StepSizes
+from minimoe.engine.device.transfer import pinned_masks
 from minimoe.engine.limits import Limits
 from minimoe.engine.options import EngineOptions
 from minimoe.engine.scheduling.cache import Cache
@@ -221,6 +222,8 @@ def _add_cache(runner: Runner, limits: Limits, options: EngineOptions, room: int
     cache = Cache(paging, capacity.pages, capacity.states, options.enable_prefix_caching)
     small_budget = _defaults(runner.device).small_budget
     scheduler = scheduler_for(runner)(cache, capacity.slots, small_budget, limits.vocab_size)
+    if runner.device.type == "cuda":
+        scheduler.empty_masks = pinned_masks
     return Started(runner, scheduler, replace(limits, max_model_len=capacity.length), capacity)
 
 

@@ -13,6 +13,11 @@ def staging(count: int, device: torch.device) -> Tensor:
     return torch.empty(count, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
 
 
+def pinned_masks(rows: int, words: int) -> NDArray:
+    """They are megabytes a step, so they are written where an upload can take them as they are."""
+    return torch.empty(rows, words, dtype=torch.int32, device="cpu", pin_memory=True).numpy()
+
+
 def upload(values: NDArray, device: torch.device) -> Tensor:
     return _staged(values, device).to(device, non_blocking=True)
 
@@ -23,6 +28,8 @@ def upload_into(tensor: Tensor, values: NDArray) -> None:
 
 def _staged(values: NDArray, device: torch.device) -> Tensor:
     """NumPy copies, as torch would wake a thread on every core, and leave them spinning."""
+    if isinstance(values.base, Tensor) and values.base.shape == values.shape and values.base.is_pinned():
+        return values.base
     host = torch.from_numpy(values)
     if device.type == "cuda":
         host = torch.empty_like(host, pin_memory=True)

@@ -11,9 +11,18 @@ from numpy.typing import NDArray
 from minimoe.engine.scheduling.request import Request
 from minimoe.engine.scheduling.step import Bias, Edits
 
+Fail = Callable[[Request, Exception], None]
+
+
+def empty_masks(rows: int, words: int) -> NDArray[np.int32]:
+    return np.empty((rows, words), np.int32)
+
 
 def gather_edits(
-    requests: Sequence[Request], vocab_size: int, fail: Callable[[Request, Exception], None]
+    requests: Sequence[Request],
+    vocab_size: int,
+    fail: Fail,
+    empty: Callable[[int, int], NDArray[np.int32]] = empty_masks,
 ) -> Edits | None:
     """`requests` are the sampled rows'. One whose constraint raises is given to `fail`."""
     special = [
@@ -42,23 +51,22 @@ def gather_edits(
             top = max(top, wanted)
         if request.constraint is not None:
             mask_rows.append(row)
+    masks = (empty if mask_rows else empty_masks)(len(mask_rows), -(-vocab_size // 32))
+    _fill_masks(masks, [requests[row] for row in mask_rows], fail)
     return Edits(
         rows=np.arange(len(requests), dtype=np.int32).repeat(counts),
         tokens=np.asarray(tokens),
         penalties=np.asarray(divisors),
         offsets=np.asarray(offsets),
         mask_rows=np.array(mask_rows, np.int32),
-        masks=_masks([requests[row] for row in mask_rows], vocab_size, fail),
+        masks=masks,
         logprob_rows=np.array(logprob_rows, np.int32),
         top=top,
         biases=[(np.array(rows, np.int32), bias) for bias, rows in biases.items()],
     )
 
 
-def _masks(
-    requests: list[Request], vocab_size: int, fail: Callable[[Request, Exception], None]
-) -> NDArray[np.int32]:
-    masks = np.empty((len(requests), -(-vocab_size // 32)), np.int32)
+def _fill_masks(masks: NDArray[np.int32], requests: list[Request], fail: Fail) -> None:
     constraints: list[Any] = [request.constraint for request in requests]
     together = {row: each for row, each in enumerate(constraints) if hasattr(each, "fill_masks")}
     filled: dict[int, Any] = {}
@@ -73,4 +81,3 @@ def _masks(
         except Exception as error:
             masks[row] = -1
             fail(requests[row], error)
-    return masks

@@ -4,7 +4,7 @@ import math
 
 from minimoe.engine.outputs import Output, Stats
 from minimoe.engine.scheduling.cache import Cache
-from minimoe.engine.scheduling.edits import gather_edits
+from minimoe.engine.scheduling.edits import empty_masks, gather_edits
 from minimoe.engine.scheduling.planner import Plan, Planner
 from minimoe.engine.scheduling.request import Request
 from minimoe.engine.scheduling.step import Edits, Result
@@ -19,6 +19,7 @@ class Scheduler:
 
     def __init__(self, cache: Cache, slots: int, small_budget: int, vocab_size: int) -> None:
         self.cache = cache
+        self.empty_masks = empty_masks
         self._vocab_size = vocab_size
         self._planner = Planner(cache, slots, small_budget, vocab_size)
         self._requests: dict[int, Request] = {}
@@ -61,7 +62,8 @@ class Scheduler:
         return self._planner.plan()
 
     def edits(self, plan: Plan) -> Edits | None:
-        return gather_edits(plan.requests[: plan.step.sampled], self._vocab_size, self._fail_constraint)
+        rows = plan.requests[: plan.step.sampled]
+        return gather_edits(rows, self._vocab_size, self._fail_constraint, self.empty_masks)
 
     def settle(self, plan: Plan) -> None:
         self._planner.settle(plan)

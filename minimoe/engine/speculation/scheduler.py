@@ -79,7 +79,7 @@ class DraftScheduler(Scheduler):
                     request = copy(request)
                     request.penalties = request.penalties and request.penalties.branch(token)
                 rows.append(request)
-        return gather_edits(rows, self._vocab_size, self._fail_constraint)
+        return gather_edits(rows, self._vocab_size, self._fail_constraint, self.empty_masks)
 
     def commit(self, plan: Plan, result: Result) -> None:
         assert isinstance(plan, Round)
