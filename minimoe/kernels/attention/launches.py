@@ -9,7 +9,7 @@ from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import PAGE_SIZE, AttentionPlan
 
 _DECODE_STAGES = 3  # of each warp's ring in decode.cu
-_BUSY_HEADS = 1024  # KV heads of 64, over all rows, from which two warps for each keep the memory busy
+_BUSY_WARPS = 2048  # of decode.cu on heads of 64, from which they keep the memory busy
 _STAGES = 4  # of a block's ring
 _MLA_KEY, _MLA_VALUE = 576, 512
 _WIDE_STATIC = 18 * 1024  # bytes of wide.cu's shared memory besides its ring, in prefill
@@ -67,7 +67,8 @@ class Launches(NamedTuple):
         """The warps of decode.cu that share a KV head. A step with prompts may have few real rows."""
         if self.dim > 64 or self.invariant or prefill or self.row_tokens > 1:
             return 4
-        return 2 if self.decode_slices % 2 == 0 and rows * self.decode_slices >= _BUSY_HEADS else 4
+        slices = self.decode_slices
+        return next((n for n in (1, 2) if slices * n % 4 == 0 and rows * slices * n >= _BUSY_WARPS), 4)
 
     @property
     def tile_queries(self) -> int:
