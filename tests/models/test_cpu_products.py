@@ -38,3 +38,14 @@ def test_onednn_is_given_few_shapes(monkeypatch, shape, most):
     for rows in range(3, 1025):
         product.product(weight.new_zeros(rows, shape[1]), weight)
     assert most // 2 <= len(seen) <= most
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 64, 65])
+@pytest.mark.parametrize("lowest", [0, -1])
+def test_the_sum_of_experts_has_the_oracles_bits(tokens, lowest):
+    torch.manual_seed(0)
+    rows, residual, gain = (torch.randn(*shape, 72).bfloat16() for shape in ([9], [tokens], []))
+    index = torch.randint(lowest, 9, (tokens, 8), dtype=torch.int32)
+    arguments = rows, index, torch.rand(tokens, 8), residual, gain, 1e-6
+    got, want = (m.unpermute_add_rms_norm(*arguments, scale=0.22) for m in (kernels, kernels.reference))
+    torch.testing.assert_close(got, want, atol=0, rtol=0)

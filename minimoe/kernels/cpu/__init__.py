@@ -2,5 +2,6 @@
 
 from minimoe.kernels.cpu.attention import attention
 from minimoe.kernels.cpu.linear import grouped_linear, linear, pack_weights
+from minimoe.kernels.cpu.routing import unpermute_add_rms_norm
 
-__all__ = ["attention", "grouped_linear", "linear", "pack_weights"]
+__all__ = ["attention", "grouped_linear", "linear", "pack_weights", "unpermute_add_rms_norm"]
