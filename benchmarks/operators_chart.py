@@ -1,6 +1,6 @@
 """Draws the results of `operators.py --json`: each case's share of the card's limit, beside torch's.
 
-python benchmarks/operators_chart.py RESULTS.json docs/figures/operators.svg
+python benchmarks/operators_chart.py RESULTS.json CHART.svg
 """
 
 import argparse
