@@ -46,6 +46,7 @@ def compare(engines: list[Engine], prompt: list[int], hidden: list[torch.Tensor]
     answers, seconds, steps = [[], []], [0.0, 0.0], [0, 0]
     drafted = engines[1].stats().draft_tokens
     for engine in engines:
+        engine.reset_prefix_cache()  # a hit in one alone would round its prompt otherwise
         engine.add(0, prompt, GREEDY)
     while busy := [n for n in (0, 1) if engines[n].busy]:
         n = min(busy, key=lambda n: len(answers[n]))
