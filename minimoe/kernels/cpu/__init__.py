@@ -2,6 +2,14 @@
 
 from minimoe.kernels.cpu.attention import attention
 from minimoe.kernels.cpu.linear import grouped_linear, linear, pack_weights
+from minimoe.kernels.cpu.rope import rope_and_store
 from minimoe.kernels.cpu.routing import unpermute_add_rms_norm
 
-__all__ = ["attention", "grouped_linear", "linear", "pack_weights", "unpermute_add_rms_norm"]
+__all__ = [
+    "attention",
+    "grouped_linear",
+    "linear",
+    "pack_weights",
+    "rope_and_store",
+    "unpermute_add_rms_norm",
+]

@@ -23,6 +23,10 @@ def attention(
     scale *= cache_scales[0]
     out = q.new_zeros(*q.shape[:2], value_dim or q.shape[2], dtype=torch.float32)
     for start, end, keys, values in cached_rows(cache, plan, value_dim):
+        if end - start == 1 and sinks is None:  # a lone query sees all of `keys`, and needs no mask
+            queries = (q[start].float() * scale).reshape(len(keys), -1, q.shape[2])
+            out[start] = ((queries @ keys.mT).softmax(-1) @ values).flatten(0, 1)
+            continue
         held = keys.shape[1]
         run = max(16, _SCORES // (plan.heads * held))
         for first in range(start, end, run):

@@ -10,9 +10,10 @@ from torch import Tensor
 from minimoe.kernels import reference
 from minimoe.kernels.cpu.product import product, run_products, to_blocked
 from minimoe.kernels.reference.linear import activate
-from minimoe.kernels.types import PackedWeights
+from minimoe.kernels.types import PackedWeights, SwiGLU
 
 _ACTIVATED = 256  # rows gathered for one pass of the activation: few calls, and still in the CPU's cache
+_SILU = SwiGLU()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,14 @@ def pack_weights(weight: Tensor, *args: Any, **options: Any) -> PackedWeights:
         return packed
     fields: dict[str, Any] = vars(packed) | {"data": weight.new_empty(0)}
     return _Plain(**fields, matrices=to_blocked(weight) or weight.unbind())
+
+
+def _activate(y: Tensor, swiglu: SwiGLU | None) -> Tensor:
+    """Plain SiLU, which most models have, is one call."""
+    if swiglu != _SILU:
+        return activate(y, swiglu)
+    gate, up = y.float().chunk(2, -1)
+    return torch.nn.functional.silu(gate) * up
 
 
 def grouped_linear(
@@ -59,7 +68,7 @@ def grouped_linear(
             y = run_products(rows, list(runs.values()), [weights.matrices[group] for group in runs])
             if weights.bias is not None:
                 y = y.float() + weights.bias[[group for group, size in runs.items() for _ in range(size)]]
-            out[done:end] = activate(y, weights.activation)
+            out[done:end] = _activate(y, weights.activation)
             done = end
             runs = {}
     return out
