@@ -93,17 +93,18 @@ template <int N, bool Transposed, bool InFp8 = false, int Steps, int Height>
 __device__ __forceinline__ void start_mma(float* d, uint4 (&a)[Steps], Tile<Height> tile, int k = 0,
                                           bool accumulate = true) {
 #if MINIMOE_HOPPER
-  // The descriptor's fields, in 16-byte units: start, panel stride, stride of 8 rows, 128-byte swizzle.
-  constexpr uint64_t kLayout = uint64_t(Tile<Height>::kPanelBytes >> 4) << 16 | uint64_t(64) << 32 | uint64_t(1) << 62;
+  // The descriptor's fields, in 16-byte units: start and panel stride; stride of 8 rows and 128-byte swizzle.
+  constexpr uint64_t kLayout = uint64_t(64) << 32 | uint64_t(1) << 62;
 #pragma unroll
   for (int i = 0; i < Steps; ++i) asm volatile("" : "+r"(a[i].x), "+r"(a[i].y), "+r"(a[i].z), "+r"(a[i].w));
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  const uint32_t start = (tile.base & 0x3ffff) >> 4;
+  uint32_t start = (tile.base & 0x3ffff) >> 4 | Tile<Height>::kPanelBytes >> 4 << 16;
+  asm("" : "+r"(start));  // or each step would put the fields together again
 #pragma unroll
   for (int i = 0; i < Steps; ++i) {
     const int at = k + 16 * i;
     const uint32_t offset = Transposed ? at * 128 : at / 64 * Tile<Height>::kPanelBytes + at % 64 * 2;
-    wgmma<N, Transposed, InFp8>(d, a[i], kLayout + (start + (offset >> 4)), accumulate || i > 0);
+    wgmma<N, Transposed, InFp8>(d, a[i], kLayout | (start + (offset >> 4)), accumulate || i > 0);
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 #else

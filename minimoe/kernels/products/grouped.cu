@@ -161,16 +161,22 @@ struct GroupedProduct {
   template <int N>
   __device__ __forceinline__ static void add_stage(int stage, float* sums, int warp) {
     const int band = warp / 4 % T::kBands, turn = T::kSplit > 1 ? warp / 4 / T::kBands : 0;
+    constexpr int kOwn = T::kChunks / T::kSplit, kAhead = Format::kBits == 4;  // so few registers are read early
+    const Tile<T::kTokens> tokens{token_tile(stage).at(0, turn * 64)};
+    Share<Format> shares[kOwn];
+    uint4 a[kOwn][4];
+    const auto read = [&](int i) {
+      shares[i].read(band_at(stage, band) + (i * T::kSplit + turn) * kChunkBytes<Format>, warp % 4);
+    };
     fence_async_reads();
-    uint4 a[T::kChunks / T::kSplit][4];
+    if (kAhead) read(0);
 #pragma unroll
-    for (int i = 0; i < T::kChunks / T::kSplit; ++i) {
-      const int chunk = i * T::kSplit + turn;
+    for (int i = 0; i < kOwn; ++i) {
+      if (kAhead && i + 1 < kOwn) read(i + 1);
       if (i >= 2) finish_mma<0, 1>(sums);  // two chunks' operands in registers are enough
-      Share<Format> share;
-      share.read(band_at(stage, band) + chunk * kChunkBytes<Format>, warp % 4);
-      Format::decode(share, a[i]);
-      start_mma<N, false>(sums, a[i], Tile<T::kTokens>{token_tile(stage).at(0, chunk * 64)});
+      if (!kAhead) read(i);
+      Format::decode(shares[i], a[i]);
+      start_mma<N, false>(sums, a[i], tokens, i * T::kSplit * 64);
     }
     finish_mma<N>(sums);
   }
@@ -226,6 +232,8 @@ struct GroupedProduct {
     if constexpr (N < T::kTokens) {
       if (tokens > N) return multiply<N + T::kTokenStep>(ring, sums, units, tokens, warp);
     }
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) sums[i] = 0;  // only these: ptxas would clear the others again in every step
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step, ring.advance()) {
       ring.wait();
@@ -263,6 +271,7 @@ struct GroupedProduct {
 
   __device__ __forceinline__ static void consume(Stages ring, const Table& table, const ProductArguments& a) {
     const int warp = warp_id(), g = lane_id() / 4;
+    float sums[T::kTokens / 2] = {};
     table.each_item([&](const Item& item) {
       const int band = __shfl_sync(kAllLanes, item.first_band, 0) + warp / 4 % T::kBands;
       if (M::kBands % T::kBands && T::kSplit == 1 && band >= M::kBands) {
@@ -278,7 +287,7 @@ struct GroupedProduct {
       }
 
       // The product.
-      float sums[T::kTokens / 2] = {}, units[2] = {};
+      float units[2] = {};
       multiply<T::kTokenStep>(ring, sums, units, __shfl_sync(kAllLanes, item.tokens, 0), warp);
       if (!gather_turns(sums)) return;
 
