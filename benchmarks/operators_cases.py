@@ -281,8 +281,7 @@ def layer_calls(
     def ours(x: Tensor) -> Tensor:
         weights, experts = kernels.route(logits, Gating(layer.k))
         order = kernels.order_rows(experts, layer.count)
-        rows = kernels.grouped_linear(x, gate_up, order.offsets, order.source)
-        rows = kernels.grouped_linear(rows, down, order.offsets, prefetch=True)
+        rows = kernels.grouped_mlp(x, gate_up, down, order.offsets, order.source)
         return kernels.unpermute(rows, order.rows, weights)
 
     def eager(x: Tensor) -> Tensor:

@@ -139,8 +139,7 @@ def ours(t: Tensors, cuts: list[int]) -> Tensors:
         x, residual, weights, order = kernels.add_norm_route(
             attended, residual, t["experts_norm"], EPS, router, scale=RESIDUAL_SCALE, live=live
         )
-        x = kernels.grouped_linear(x, gate_up, order.offsets, order.source)
-        x = kernels.grouped_linear(x, down, order.offsets)
+        x = kernels.grouped_mlp(x, gate_up, down, order.offsets, order.source)
         normed, after = kernels.unpermute_add_rms_norm(
             x, order.rows, weights, residual, t["next_norm"], EPS, scale=RESIDUAL_SCALE
         )

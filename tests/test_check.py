@@ -43,7 +43,7 @@ def check(tmp_path, capsys):
 def test_the_cpus_operators_pass(check, family, fp8, particular):
     status, blamed, report = check(small_config(family, fp8=fp8))
     assert (status, blamed) == (0, [])
-    assert all(word in report for word in (particular, "grouped_linear", "sample", "mask_logits", "Passed"))
+    assert all(word in report for word in (particular, "grouped_mlp", "sample", "mask_logits", "Passed"))
 
 
 def one_value_off(result, *_, **__):
@@ -65,7 +65,7 @@ def wrong_experts_for_one_token(result, x, *_, **__):
 @pytest.mark.parametrize(
     ("name", "spoil"),
     [
-        ("grouped_linear", one_value_off),
+        ("grouped_mlp", one_value_off),
         ("attention", lambda result, *_, **__: result.mul_(1.03)),
         ("rope_and_store", one_entry_misplaced),
         ("add_norm_route", wrong_experts_for_one_token),

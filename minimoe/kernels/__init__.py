@@ -17,7 +17,7 @@ from minimoe.kernels.norms.norm import (
     unpermute,
     unpermute_add_rms_norm,
 )
-from minimoe.kernels.products.grouped import grouped_linear
+from minimoe.kernels.products.grouped import grouped_linear, grouped_mlp
 from minimoe.kernels.products.linear import head_linear, linear
 from minimoe.kernels.products.pack import pack_weights
 from minimoe.kernels.routing.routing import add_norm_route, order_rows, permute, route
@@ -72,6 +72,7 @@ __all__ = [
     "gated_delta",
     "gather_rows",
     "grouped_linear",
+    "grouped_mlp",
     "head_linear",
     "join_branches",
     "last_tokens",

@@ -23,12 +23,10 @@ class MLP:
         source: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        # For experts, the first product must lack prefetch. It is the launch that waits for the router, whose
-        # offsets and weights the second product and the final sum read ahead of their own waits.
-        x = kernels.grouped_linear(
-            x, self.gate_up, offsets, source, prefetch=offsets is None
-        )  # [rows, inner]
-        return kernels.grouped_linear(x, self.down, offsets, out=out, prefetch=True)  # [rows, hidden]
+        if offsets is not None:  # this waits for the router, so the final sum may read its weights early
+            return kernels.grouped_mlp(x, self.gate_up, self.down, offsets, source, out=out)
+        x = kernels.grouped_linear(x, self.gate_up, prefetch=True)  # [tokens, inner]
+        return kernels.grouped_linear(x, self.down, prefetch=True)  # [tokens, hidden]
 
 
 class Choices(NamedTuple):

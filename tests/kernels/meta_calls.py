@@ -82,6 +82,8 @@ def product_calls(t):
         weights = kernels.pack_weights(**stack)
         x = meta(t, weights.shape[2])
         yield call("grouped_linear", x=x, weights=weights, offsets=i32(33), source=i32(4 * t))
+    gate_up, down = (kernels.pack_weights(**stack) for stack in stacks[:2])
+    yield call("grouped_mlp", x=meta(t, 2880), gate_up=gate_up, down=down, offsets=i32(33), source=i32(4 * t))
     fp8 = {"weight": meta(1, 2048, 4096, dtype=FP8), "scales": f32(1, 16, 32)}
     for rounds in {False, jit.target(torch.device("meta")).hopper}:
         yield call(

@@ -8,7 +8,7 @@ import torch
 
 from minimoe import kernels
 from minimoe.kernels.runtime import jit
-from minimoe.kernels.types import PAGE_SIZE, Gating, Router
+from minimoe.kernels.types import PAGE_SIZE, Gating, PackedWeights, Router
 from tests.kernels.inputs import FP8
 from tests.kernels.meta_calls import OPERATORS, calls, f32, i32, meta, u8
 
@@ -102,6 +102,10 @@ CHANGES = [  # an operator, the argument that its error names, and what is chang
     ("grouped_linear", "x", {"x": f32(5, 2880)}),
     ("grouped_linear", "offsets", {"offsets": None}),
     ("grouped_linear", "offsets", {"offsets": i32(32)}),
+    ("grouped_mlp", "down", {"down": PackedWeights("plain", (32, 2880, 1440), None, meta(1))}),
+    ("grouped_mlp", "down", {"down": PackedWeights("plain", (31, 2880, 2880), None, meta(1))}),
+    ("grouped_mlp", "out", {"out": meta(5, 2880)}),
+    ("grouped_mlp", "out", dict.fromkeys(("x", "out"), meta(20, 2880))),
     ("linear", "x", {"x": meta(5, 2884)[:, :2880]}),
     ("linear", "weight", {"weight": unaligned(5120, 2880)}),
     ("linear", "weight", {"weight": meta(2880, 5120)}),

@@ -11,7 +11,7 @@ import torch
 from minimoe import kernels
 from minimoe.kernels.types import PAGE_SIZE
 from tests.kernels.compare import assert_equal
-from tests.kernels.inputs import randn
+from tests.kernels.inputs import choose_experts, randn
 from tests.kernels.paged import Heads, PagedStep
 from tests.kernels.test_linear import make_stack
 from tests.kernels.test_rope import rotation_table
@@ -37,8 +37,9 @@ def check_replays(layers, x):
         assert_equal(replayed, want, f"replay {attempt}")
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("tokens", [1, 64, 1100])
-def test_expert_layers(device, tokens):
+def test_expert_layers(device, tokens, fused):
     router = make_router("gpt-oss-20b", device)
     (gate_up, _), (down, _) = make_stack("gpt-oss-up", 32, device), make_stack("gpt-oss-down", 32, device)
     x, norm = randn(tokens, 2880, device=device), randn(2880, device=device)
@@ -50,9 +51,12 @@ def test_expert_layers(device, tokens):
                 y, residual, norm, 1e-5, router, prefetch=True
             )
             yield
-            y = kernels.grouped_linear(y, gate_up, order.offsets, order.source)
-            yield
-            y = kernels.grouped_linear(y, down, order.offsets, prefetch=True)
+            if fused:
+                y = kernels.grouped_mlp(y, gate_up, down, order.offsets, order.source)
+            else:
+                y = kernels.grouped_linear(y, gate_up, order.offsets, order.source)
+                yield
+                y = kernels.grouped_linear(y, down, order.offsets, prefetch=True)
             yield
             y, residual = kernels.unpermute_add_rms_norm(
                 y, order.rows, weights, residual, norm, 1e-5, prefetch=True
@@ -60,6 +64,34 @@ def test_expert_layers(device, tokens):
             yield y
 
     check_replays(layers, x)
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "groups", "tokens"),
+    [("gpt-oss", 32, n) for n in (1, 5, 16, 64, 256, 600, 1100)]
+    + [("granite", 32, 2000), ("qwen3-fp8", 128, 64), ("qwen3-fp8", 128, 1000)],
+)
+def test_an_mlp_gives_the_bits_of_its_two_products(device, name, groups, tokens, skewed):
+    """Its second product starts before the first has ended. The rows of the last replay are still there."""
+    (gate_up, _), (down, _) = (make_stack(f"{name}-{part}", groups, device) for part in ("up", "down"))
+    order = kernels.order_rows(choose_experts(tokens, groups, 4, device, skewed=skewed), groups)
+    x = randn(tokens, gate_up.shape[2], device=device)
+
+    def apart():
+        hidden = kernels.grouped_linear(x, gate_up, order.offsets, order.source)
+        return kernels.grouped_linear(hidden, down, order.offsets)
+
+    assert_equal(kernels.grouped_mlp(x, gate_up, down, order.offsets, order.source), apart())
+    if x.is_cpu:
+        return
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = kernels.grouped_mlp(x, gate_up, down, order.offsets, order.source)
+    for attempt in range(20):
+        x.normal_()
+        graph.replay()
+        assert_equal(replayed, apart(), f"replay {attempt}")
 
 
 @pytest.mark.parametrize("rows", [[(1, 1000)], [(1, 17), (1, 3000)] * 8, [(1, 500), (90, 130)]], ids=len)

@@ -97,6 +97,19 @@ def test_a_whole_gpt_oss_layer(device, name):
         check_routed(weights, tokens, 4)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tokens", [1, 40, 3000])
+def test_grouped_mlp_leaves_the_rows_of_no_group(device, tokens):
+    gate_up, plain_gate_up = make_stack("ragged-mxfp4", 257, device)
+    down, plain_down = pack(Stack("plain", 200, 136), *expert_weights("plain", 257, 200, 136, device))
+    order = reference.order_rows(choose_experts(tokens, 300, 9, device, skewed=True), 300)
+    offsets, x = order.offsets[2:260].clone(), randn(tokens, 96, device=device)
+    want = randn(9 * tokens, 200, device=device)
+    got = kernels.grouped_mlp(x, gate_up, down, offsets, order.source, out=want.clone())
+    reference.grouped_mlp(x, plain_gate_up, plain_down, offsets, order.source, out=want)
+    assert_close(got, want, BF16_OPERAND)
+
+
 @pytest.mark.parametrize("groups", [3, 257, 512])
 @pytest.mark.parametrize("tokens", [1, 300, 9000])
 def test_expert_counts(device, groups, tokens):

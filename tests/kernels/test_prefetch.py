@@ -54,6 +54,10 @@ class Watcher:
 
     def __call__(self, operator, *args, **kwargs):
         name, arguments = operator.__name__, inspect.signature(operator).bind(*args, **kwargs).arguments
+        if name == "grouped_mlp":  # two launches, of which the second prefetches
+            x, gate_up, down, offsets, source = args
+            x = self(kernels.grouped_linear, x, gate_up, offsets, source)
+            return self(kernels.grouped_linear, x, down, offsets, prefetch=True, **kwargs)
         if arguments.get("prefetch"):
             early = arguments.keys() - AFTER_THE_WAIT[name]
             self.early_reads += 1
@@ -102,11 +106,14 @@ def test_host_experts_are_not_read_before_they_are_fetched(model, tmp_path):
     assert not watch(config, tmp_path, host=HostExperts(torch.device("meta"))).breaches
 
 
-def test_prefetch_on_the_first_expert_product_would_be_a_breach(tmp_path):
+def test_experts_that_did_not_wait_for_the_router_would_be_a_breach(tmp_path):
     def tamper(watcher):
         def always_prefetching(operator, *args, **kwargs):
-            forced = {"prefetch": True} if operator.__name__ == "grouped_linear" else {}
-            return watcher(operator, *args, **kwargs | forced)
+            if operator.__name__ != "grouped_mlp":
+                return watcher(operator, *args, **kwargs)
+            x, gate_up, down, offsets, source = args
+            x = watcher(kernels.grouped_linear, x, gate_up, offsets, source, prefetch=True)
+            return watcher(kernels.grouped_linear, x, down, offsets, prefetch=True)
 
         return always_prefetching
 

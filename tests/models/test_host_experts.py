@@ -85,18 +85,18 @@ def test_a_pool_takes_what_it_is_given_and_no_more(folder):
 
 def test_a_large_step_fetches_each_layer_before_the_one_before_it_multiplies(folder, monkeypatch):
     events = []
-    fetch, product = kernels.fetch_experts, kernels.grouped_linear
+    fetch, product = kernels.fetch_experts, kernels.grouped_mlp
 
     def fetching(*tensors, **sizes):
         events.append("ahead" if len(tensors) == 5 else "chosen")
         fetch(*tensors, **sizes)
 
-    def multiplying(x, weights, *args, **kwargs):
-        events.extend(["product"] * bool(weights.activation))
-        return product(x, weights, *args, **kwargs)
+    def multiplying(*args, **kwargs):
+        events.append("product")
+        return product(*args, **kwargs)
 
     monkeypatch.setattr(kernels, "fetch_experts", fetching)
-    monkeypatch.setattr(kernels, "grouped_linear", multiplying)
+    monkeypatch.setattr(kernels, "grouped_mlp", multiplying)
     logprobs(load_apart(folder), IDS[:17], [9])
     large = ["chosen", *["ahead", "product"] * 4, "product", "chosen", "product"]
     assert events == large + ["chosen", "product"] * 6

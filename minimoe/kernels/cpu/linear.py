@@ -74,6 +74,18 @@ def grouped_linear(
     return out
 
 
+def grouped_mlp(
+    x: Tensor,
+    gate_up: PackedWeights,
+    down: PackedWeights,
+    offsets: Tensor,
+    source: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    return grouped_linear(grouped_linear(x, gate_up, offsets, source), down, offsets, out=out)
+
+
 def linear(
     x: Tensor,
     weight: Tensor | PackedWeights,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats.cuh"
+#include "relay.cuh"
 
 namespace minimoe {
 
@@ -46,6 +47,7 @@ struct ProductArguments {
   const float* row_scales;  // [groups, rows], in the formats that have them
   float cubic;              // SwiGLU's
   const int64_t* places;    // [groups]: each matrix's distance from `weights` in bytes, or null
+  Relay relay;              // for grouped.cu; its first product must lack `prefetch`
 };
 
 // Turns a warp's sums for one strip into outputs.

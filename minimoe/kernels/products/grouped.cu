@@ -45,6 +45,8 @@ struct GroupedProduct {
   struct Table {
     int first_row[M::kGroups + 1], first_tile[M::kGroups + 1];
 
+    __device__ int middle_row() const { return first_row[0] + (first_row[M::kGroups] - first_row[0]) / 2; }
+
     // By one warp.
     __device__ void fill(const int* offsets, int rows) {
       constexpr int kEach = ceil_div(M::kGroups, 32);
@@ -66,12 +68,12 @@ struct GroupedProduct {
     }
 
     // Calls f(item) for each of this block's. A few blocks alone cannot use all the bandwidth, so up to an
-    // eighth of them stay idle if that fills the last round.
+    // eighth of them stay idle if that fills the last round, unless a relay does.
     template <class F>
-    __device__ __forceinline__ void each_item(F f) const {
+    __device__ __forceinline__ void each_item(const Relay& relay, F f) const {
       const int items = first_tile[M::kGroups] * kRowTiles;
       const int enough = ceil_div(items, max(1, ceil_div(items, gridDim.x)));
-      const int blocks = 8 * enough >= 7 * gridDim.x ? enough : gridDim.x;
+      const int blocks = !relay.pending && 8 * enough >= 7 * gridDim.x ? enough : gridDim.x;
       if (blockIdx.x >= blocks) return;
       for (int index = blockIdx.x; index < items; index += blocks) f(item(index, blocks));
     }
@@ -110,11 +112,11 @@ struct GroupedProduct {
 
   // One warp streams the weights. They do not depend on x, so it fills the ring before it waits for that.
   __device__ static void produce_weights(Stages ring, const Table& table, const ProductArguments& a) {
-    table.each_item([&](const Item& item) {
+    table.each_item(a.relay, [&](const Item& item) {
       const uint8_t* first_band = M::band(a.weights, a.places, item.group, item.first_band);
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step, ring.advance()) {
-        if (ring.lap == 1 && ring.stage == 0) wait_for_inputs(), start_next_kernel();
+        if (ring.lap == 1 && ring.stage == 0 && !a.relay.follows()) wait_for_inputs(), start_next_kernel();
         ring.acquire();
         load_weights(ring, first_band, item, step);
         ring.publish_copied();
@@ -124,20 +126,24 @@ struct GroupedProduct {
 
   // The other producer warps gather the tokens: eight threads copy one token's 128 bytes of a chunk.
   // The loop over a stage has no branch, as one warp's serial latency would otherwise bound the product.
-  __device__ static void produce_tokens(Stages ring, const Table& table, Rows<const bf16> x, const int* source) {
+  __device__ static void produce_tokens(Stages ring, const Table& table, const ProductArguments& a) {
     constexpr int kAtOnce = T::kGatherers / 8, kPasses = ceil_div(T::kTokens, kAtOnce);
     const int thread = threadIdx.x - T::kConsumers - 32, column = thread % 8 * 8, line = thread / 8;
-    table.each_item([&](const Item& item) {
+    const bool ahead = a.relay.follows() && a.relay.has_passed();
+    if (!ahead) wait_for_inputs();
+    start_next_kernel();
+    table.each_item(a.relay, [&](const Item& item) {
+      if (ahead && item.first_row + item.tokens > table.middle_row()) wait_for_inputs();
       uint32_t rows[kPasses];  // where each starts, in 16-byte units
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const int row = item.first_row + min(pass * kAtOnce + line, item.tokens - 1);
-        rows[pass] = (source ? __ldcg(source + row) : row) * uint32_t(x.stride / 8);
+        rows[pass] = (a.source ? __ldcg(a.source + row) : row) * uint32_t(a.x.stride / 8);
       }
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step, ring.advance()) {
         const int first_column = step * kPanels * 64 + column;
-        const uint4* from = reinterpret_cast<const uint4*>(x.data + first_column);
+        const uint4* from = reinterpret_cast<const uint4*>(a.x.data + first_column);
         // The swizzle repeats every 8 rows, so two addresses serve all passes.
         const auto tile = token_tile(ring.stage);
         const uint32_t to[2] = {tile.at(line, column), tile.at(line + kAtOnce, column)};
@@ -155,6 +161,7 @@ struct GroupedProduct {
         ring.publish();
       }
     });
+    wait_for_inputs();  // even when ahead, end after the kernel before
   }
 
   // Adds one stage to the sums of N tokens.
@@ -272,7 +279,9 @@ struct GroupedProduct {
   __device__ __forceinline__ static void consume(Stages ring, const Table& table, const ProductArguments& a) {
     const int warp = warp_id(), g = lane_id() / 4;
     float sums[T::kTokens / 2] = {};
-    table.each_item([&](const Item& item) {
+    bool pending = a.relay.leads();
+    table.each_item(a.relay, [&](const Item& item) {
+      if (__any_sync(kAllLanes, pending && item.first_row >= table.middle_row())) a.relay.pass(), pending = false;
       const int band = __shfl_sync(kAllLanes, item.first_band, 0) + warp / 4 % T::kBands;
       if (M::kBands % T::kBands && T::kSplit == 1 && band >= M::kBands) {
         for (int step = 0; step < kSteps; ++step, ring.advance()) ring.wait(), ring.release();
@@ -306,6 +315,7 @@ struct GroupedProduct {
         writer.write(block, a, to, first < stored);
       }
     });
+    if (pending) a.relay.pass();
   }
 };
 
@@ -318,7 +328,9 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void grouped_linear(const 
   if (threadIdx.x == 32) barriers.init(T::kProducers, T::kConsumers);
   if (!a.prefetch) wait_for_inputs();
   if (threadIdx.x < 32) table.fill(a.offsets, a.rows);
+  if (threadIdx.x == 32 && a.relay.leads()) a.relay.open(T::kConsumers / 32);
   __syncthreads();
+  if (a.relay.follows()) start_next_kernel();
 
   // Each warp takes its role.
   constexpr bool kWide = T::kTokens > 128;  // the sums need the producers' registers
@@ -327,16 +339,13 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocks) void grouped_linear(const 
     if (warp_id() == T::kConsumers / 32) {
       Product::produce_weights(typename Product::Stages(barriers), table, a);
     } else {
-      wait_for_inputs();
-      start_next_kernel();
-      Product::produce_tokens(typename Product::Stages(barriers), table, a.x, a.source);
+      Product::produce_tokens(typename Product::Stages(barriers), table, a);
     }
     commit_copies();
     wait_for_copies<0>();
   } else {
     if constexpr (kWide) set_registers<T::kBands == 3 ? 152 : 224>();
-    wait_for_inputs();
-    start_next_kernel();
+    if (!a.relay.follows()) wait_for_inputs(), start_next_kernel();
     Product::consume(typename Product::Stages(barriers), table, a);
   }
 }

@@ -1,6 +1,8 @@
 """The grouped product."""
 
+import functools
 import struct
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +12,10 @@ from minimoe.kernels.products.tiling import FP8_TILING, Strips, choose_tiles
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.runtime.checks import activation_types, check, require
 from minimoe.kernels.runtime.dispatch import divert_cpu, operator
-from minimoe.kernels.types import PackedWeights, SwiGLU
+from minimoe.kernels.types import Format, PackedWeights, SwiGLU
+
+_RELAY_ROUNDS = 3  # with fewer, the first half of the rows is not done when the first SM comes free
+_NO_ACTIVATION = SwiGLU()  # for the arguments that are then unused
 
 
 @operator
@@ -36,13 +41,49 @@ def grouped_linear(
     return launch_product(x, weights, offsets, source, x.new_empty(shape) if out is None else out, prefetch)
 
 
+@operator
+def grouped_mlp(
+    x: Tensor,
+    gate_up: PackedWeights,
+    down: PackedWeights,
+    offsets: Tensor,
+    source: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`grouped_linear` by `gate_up`, and of that by `down`, with the same bits. `out` must not share `x`.
+
+    On Hopper, the second product starts on the SMs that the first one's last round leaves idle.
+    """
+    check_product(x, gate_up, offsets, source)
+    count = (x if source is None else source).shape[0]
+    groups, _, inner = down.shape
+    if (groups, inner) != (gate_up.shape[0], gate_up.outputs) or down.memory.device != x.device:
+        raise ValueError(
+            f"down must be {gate_up.shape[0]} matrices of {gate_up.outputs} columns on {x.device}, "
+            f"not {groups} of {inner} on {down.memory.device}"
+        )
+    check("out", out, x.dtype, (count, down.outputs), x.device, strided=True, aligned=True)
+    require(out is None or out.untyped_storage() is not x.untyped_storage(), "out must not share x's memory")
+    divert_cpu(x)
+
+    hidden = x.new_empty(count, inner)
+    out = x.new_empty(count, down.outputs) if out is None else out
+    first, second = _launch_of(gate_up, hidden, offsets), _launch_of(down, out, offsets)
+    relays = first.rounds >= _RELAY_ROUNDS and second.rounds > 0
+    pending = x.new_empty(first.grid, dtype=torch.int32) if relays else None
+    _run(first, x, gate_up, offsets, source, hidden, False, pending)
+    return _run(second, hidden, down, offsets, None, out, True, pending, first.grid[0] if relays else 0)
+
+
 def check_product(x: Tensor, weights: PackedWeights, offsets: Tensor | None, source: Tensor | None) -> None:
     groups, _, columns = weights.shape
-    check("x", x, activation_types(x), (None, columns), x.device, strided=True, aligned=True)
-    check("offsets", offsets, torch.int32, (groups + 1,), x.device)
-    check("source", source, torch.int32, (None,), x.device)
-    home = weights.memory.device
-    require(home == x.device, f"weights must be packed on {x.device}, not on {home}")
+    device = x.device
+    check("x", x, activation_types(x), (None, columns), device, strided=True, aligned=True)
+    check("offsets", offsets, torch.int32, (groups + 1,), device)
+    check("source", source, torch.int32, (None,), device)
+    if weights.memory.device != device:
+        raise ValueError(f"weights must be packed on {device}, not on {weights.memory.device}")
     require(offsets is not None or groups == 1, f"offsets are needed for {groups} groups")
 
 
@@ -54,37 +95,79 @@ def launch_product(
     out: Tensor,
     prefetch: bool,
 ) -> Tensor:
-    require(len(x) * x.stride(0) < 2**35, "x must span less than 64 GiB")
-    groups, rows, columns = weights.shape
-    count = len(out)
-    card = jit.target(x.device)
-    name, chunk_bytes = FORMATS[weights.format]
-    gated = int(weights.activation is not None)
-    matrices = f"Matrices<{name}, {groups}, {weights.outputs}, {columns}, {gated}, {jit.ctype(out.dtype)}>"
-    in_fp8 = weights.rounds_tokens(count)
-    x, scales = _quantize(x) if in_fp8 else (x, None)
-    act = weights.activation or SwiGLU()
-    pointers = map(jit.pointer, (scales, weights.memory, weights.bias, offsets, source))
-    numbers = (weights.factor, act.alpha, act.limit, act.shift, count, prefetch)
-    more = (jit.pointer(weights.row_scales), act.cubic, jit.pointer(weights.places))
-    arguments = struct.pack("16s5Q16s4fiiQf4xQ", jit.rows(x), *pointers, jit.rows(out), *numbers, *more)
+    return _run(_launch_of(weights, out, offsets), x, weights, offsets, source, out, prefetch)
 
-    case = count, weights.shape, chunk_bytes, card, weights.invariant, out.itemsize == 4
+
+class _Launch(NamedTuple):
+    kernel: jit.Kernel
+    grid: tuple[int, ...]
+    threads: int
+    shared: int
+    more: tuple[int, ...] = ()  # arguments
+    in_fp8: bool = False
+    rounds: float = 0  # the most items for each block, if it can take part in a relay
+
+
+def _launch_of(weights: PackedWeights, out: Tensor, offsets: Tensor | None) -> _Launch:
+    count = out.shape[0]
+    stack = weights.format, weights.shape, weights.outputs, weights.invariant, weights.rounds_tokens(count)
+    return _choose_launch(*stack, count, out.dtype, offsets is None, jit.target(out.device))
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose_launch(
+    kind: Format,
+    shape: tuple[int, int, int],
+    outputs: int,
+    invariant: bool,
+    in_fp8: bool,
+    count: int,
+    dtype: torch.dtype,
+    dense: bool,
+    card: jit.Target,
+) -> _Launch:
+    groups, rows, columns = shape
+    name, chunk_bytes = FORMATS[kind]
+    matrices = f"Matrices<{name}, {groups}, {outputs}, {columns}, {int(outputs < rows)}, {jit.ctype(dtype)}>"
+    case = count, shape, chunk_bytes, card, invariant, dtype.itemsize == 4
     tiles = FP8_TILING if in_fp8 else choose_tiles(*case)
     if isinstance(tiles, Strips):
         kernel = jit.Kernel(
             "products/grouped_few.cu", f"grouped_few<{matrices}, {', '.join(map(str, tiles[1:]))}>"
         )
-        grid = (-(-rows // 16), -(-count // tiles.tokens) if offsets is None else count)
+        grid = (-(-rows // 16), -(-count // tiles.tokens) if dense else count)
         shared = tiles.tokens * (-(-columns // 64) * 128 + 16)
-        jit.launch(kernel, x.device, grid, 32 * tiles.warps, arguments, tiles.tokens, shared=shared)
-    else:
-        tiling = f"Tiling<{', '.join(map(str, tiles))}>"
-        kernel = jit.Kernel("products/grouped.cu", f"grouped_linear<{matrices}, {tiling}, {int(in_fp8)}>")
-        most_items = min(count, groups + count // tiles.tokens) * -(-rows // (64 * tiles.bands))
-        blocks = min(most_items, card.sms * tiles.blocks)
-        shared = tiles.stages * tiles.stage_bytes(chunk_bytes, in_fp8) + 1024
-        jit.launch(kernel, x.device, blocks, tiles.threads, arguments, shared=shared)
+        return _Launch(kernel, grid, 32 * tiles.warps, shared, (tiles.tokens,))
+    tiling = f"Tiling<{', '.join(map(str, tiles))}>"
+    kernel = jit.Kernel("products/grouped.cu", f"grouped_linear<{matrices}, {tiling}, {int(in_fp8)}>")
+    most_items = min(count, groups + count // tiles.tokens) * -(-rows // (64 * tiles.bands))
+    most_blocks = card.sms * tiles.blocks
+    shared = tiles.stages * tiles.stage_bytes(chunk_bytes, in_fp8) + 1024
+    rounds = most_items / most_blocks if card.hopper and not in_fp8 else 0
+    return _Launch(kernel, (min(most_items, most_blocks),), tiles.threads, shared, (), in_fp8, rounds)
+
+
+def _run(
+    launch: _Launch,
+    x: Tensor,
+    weights: PackedWeights,
+    offsets: Tensor | None,
+    source: Tensor | None,
+    out: Tensor,
+    prefetch: bool,
+    pending: Tensor | None = None,
+    leaders: int = 0,
+) -> Tensor:
+    """The last two are a `Relay`."""
+    require(x.shape[0] * x.stride(0) < 2**35, "x must span less than 64 GiB")
+    x, scales = _quantize(x) if launch.in_fp8 else (x, None)
+    act = weights.activation or _NO_ACTIVATION
+    pointers = map(jit.pointer, (scales, weights.memory, weights.bias, offsets, source))
+    numbers = (weights.factor, act.alpha, act.limit, act.shift, out.shape[0], prefetch)
+    more = (jit.pointer(weights.row_scales), act.cubic, *map(jit.pointer, (weights.places, pending)), leaders)
+    arguments = struct.pack("16s5Q16s4fiiQf4xQQi4x", jit.rows(x), *pointers, jit.rows(out), *numbers, *more)
+    kernel, grid, threads, shared = launch[:4]
+    jit.launch(kernel, x.device, grid, threads, arguments, *launch.more, shared=shared)
     return out
 
 

@@ -1,6 +1,5 @@
 """The rule that chooses the grouped product's kernel and tiles, from the shape and the card."""
 
-import functools
 from typing import NamedTuple
 
 from minimoe.kernels.runtime import jit
@@ -53,7 +52,6 @@ class Tiling(NamedTuple):
 FP8_TILING = Tiling(192, 3, 1, 2, 4, 1)
 
 
-@functools.lru_cache(maxsize=4096)
 def choose_tiles(
     count: int,
     shape: tuple[int, int, int],

@@ -9,7 +9,7 @@ from minimoe.kernels.reference.copy import copy, fold, gather_rows, last_tokens,
 from minimoe.kernels.reference.deltanet import gated_delta, plan_delta
 from minimoe.kernels.reference.drafts import accept_drafts, place_rows
 from minimoe.kernels.reference.fetch import fetch_experts
-from minimoe.kernels.reference.linear import grouped_linear, head_linear, linear, pack_weights
+from minimoe.kernels.reference.linear import grouped_linear, grouped_mlp, head_linear, linear, pack_weights
 from minimoe.kernels.reference.norm import add_rms_norm, rms_norm
 from minimoe.kernels.reference.rope import rope_and_store, rope_and_store_latent
 from minimoe.kernels.reference.routing import (
