@@ -189,6 +189,10 @@ __global__ __launch_bounds__(128 * Consumers + 128,
                                  : 1) void prefill_attention(const __grid_constant__ AttentionArguments a) {
   using Attention = PrefillAttention<Heads, KvHeads, Dim, Consumers, Keys, Stages, Kind, Entry>;
   __shared__ typename Ring<Stages>::Barriers barriers;
+  if constexpr (Kind == kPrefixes) {  // mostly there are none, and decoding should then not be held up
+    start_early_or_wait(a.prefetch);
+    if (blockIdx.x > 0 && __all_sync(kAllLanes, a.work[0].queries == 0)) return;
+  }
   if (threadIdx.x == 0) barriers.init(128, 128 * Consumers);
   __syncthreads();
   wait_for_inputs();

@@ -31,7 +31,7 @@ __device__ __forceinline__ void attend_wide(const AttentionArguments& a) {
   const auto head_of = [&](int row) {  // among those of the KV head
     return int(blockIdx.y % kSlices) * kOwnHeads + (upper + 8 * row) % kOwnHeads;
   };
-  const bool early = Teams == 1 && a.prefetch;
+  const bool early = (Teams == 1 || Kind == kPrefixes) && a.prefetch;
 
   start_early_or_wait(early);
   for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
