@@ -124,3 +124,4 @@ def test_a_kernel_that_is_made_wrong_is_blamed(check, tmp_path, monkeypatch):
 def forget_kernels():
     cache._source_digest.cache_clear()
     jit._load.cache_clear()
+    jit._starter.cache_clear()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from minimoe import kernels
-from minimoe.kernels.runtime import jit
+from minimoe.kernels.runtime import checks, jit
 from minimoe.kernels.types import PAGE_SIZE, Gating, PackedWeights, Router
 from tests.kernels.inputs import FP8
 from tests.kernels.meta_calls import OPERATORS, calls, f32, i32, meta, u8
@@ -39,6 +39,14 @@ def test_wrong_type(operator):
         if (operator, name) != ("permute", "x"):  # which moves any type
             wrong = meta(*arguments[name].shape, dtype=torch.complex128)
             assert_names(name, operator, arguments | {name: wrong})
+
+
+def test_checks_are_skipped_only_while_trusting():
+    x, weight = meta(5, 64), meta(63)
+    with pytest.raises(KeyError), checks.trusting():
+        kernels.rms_norm(x, weight, 1e-5)
+        raise KeyError
+    assert_names("weight", "rms_norm", {"x": x, "weight": weight, "eps": 1e-5})
 
 
 @pytest.mark.parametrize("operator", OPERATORS)

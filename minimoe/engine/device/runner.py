@@ -1,6 +1,7 @@
 """Runs steps on the device: from a CUDA graph where there is one, and else by the same code directly."""
 
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from minimoe.engine.device.sampler import Logprobs, Sampler, entries
 from minimoe.engine.device.sizes import StepSize, StepSizes
 from minimoe.engine.device.transfer import download
 from minimoe.engine.scheduling.step import Edits, Result, Step
+from minimoe.kernels.runtime.checks import trusting
 from minimoe.models.batch import Batch, CacheSpec, StateRows, StateSpec
 from minimoe.models.decoder import Decoder
 
@@ -53,7 +55,8 @@ class Runner:
             self.graphs[size].replay()
             self._scores = []
         else:
-            hidden = self.run_model(size, scored=bool(step.scores))
+            with trusting() if self.device.type == "cuda" else nullcontext():  # start-up has rehearsed it
+                hidden = self.run_model(size, scored=bool(step.scores))
             self._scores = [[part.download() for part in self.sampler.score(hidden, s)] for s in step.scores]
 
     def sample(self, step: Step, edits: Edits | None) -> Callable[[], Result]:

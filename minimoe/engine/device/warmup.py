@@ -15,6 +15,7 @@ from minimoe.engine.device.sampler import SLICE, SLICE_SIZES
 from minimoe.engine.device.shortcut import shortcut_bytes
 from minimoe.engine.device.sizes import StepSize
 from minimoe.engine.scheduling.step import Edits, Score, Step
+from minimoe.kernels.runtime.checks import trusting
 from minimoe.models.kinds import skipping_repeats
 
 # One token on page 0 and state 0. A step's kernels and memory depend only on the size that it is padded to.
@@ -76,7 +77,8 @@ def capture_graphs(runner: Runner) -> None:
     functions |= {size: partial(runner.run_model, size) for size in sizes}
     for rows in row_counts:
         functions |= runner.edit_graphs.functions(rows)
-    runner.graphs = capture(functions | runner.endings())
+    with trusting():  # they have all been rehearsed
+        runner.graphs = capture(functions | runner.endings())
     for size in sizes:
         runner.inputs.send(_STEP, size, 1)
         runner.graphs[size].replay()

@@ -1,5 +1,6 @@
 """Which of attention's kernels take a shape of heads on a card, and with which tiles."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -92,22 +93,30 @@ class Launches(NamedTuple):
         tile = 2 if self._prefills_wide else self._keys // PAGE_SIZE
         return -(-_SEGMENT_PAGES // tile) * tile
 
-    def of(self, plan: AttentionPlan) -> Iterator[tuple[Tensor, Launch]]:
+    def of(self, plan: AttentionPlan) -> list[tuple[Tensor, Launch]]:
         """Each of the plan's work lists, with its launch."""
-        if (work := plan.prefix_work) is not None:
-            yield work, self._tiles(len(work), _PREFIXES, self._consumers)
-        if (work := plan.decode_work) is not None and self.invariant:
-            yield work, self._tiles(len(work), _SEGMENTS, -(-self.gqa // 64))
-        elif work is not None:
-            items = len(work)
-            team = self.decode_team(len(plan.lengths), plan.prefill_work is not None)
-            if plan.prefill_work is not None:  # most items are empty: let blocks take several
-                items = min(items, -(-4 * self.card.sms // self.decode_slices))
-            yield work, self._wide(items, 1, _ROWS) if self.wide else self._decode(items, team)
-        if (work := plan.merge_work) is not None:
-            yield work, self._merge(len(work))
-        if (work := plan.prefill_work) is not None:
-            yield work, self._tiles(len(work), _SEGMENTS if self.invariant else _ROWS, self._consumers)
+        lists = plan.prefix_work, plan.decode_work, plan.merge_work, plan.prefill_work
+        sizes = (None if work is None else work.shape[0] for work in lists)
+        launches = _remembered(self, plan.lengths.shape[0], *sizes)
+        return list(zip((work for work in lists if work is not None), launches, strict=True))
+
+    def _each(
+        self, rows: int, prefix: int | None, decode: int | None, merge: int | None, prefill: int | None
+    ) -> Iterator[Launch]:
+        """For work lists of those lengths."""
+        if prefix is not None:
+            yield self._tiles(prefix, _PREFIXES, self._consumers)
+        if decode is not None and self.invariant:
+            yield self._tiles(decode, _SEGMENTS, -(-self.gqa // 64))
+        elif decode is not None:
+            team = self.decode_team(rows, prefill is not None)
+            if prefill is not None:  # most items are empty: let blocks take several
+                decode = min(decode, -(-4 * self.card.sms // self.decode_slices))
+            yield self._wide(decode, 1, _ROWS) if self.wide else self._decode(decode, team)
+        if merge is not None:
+            yield self._merge(merge)
+        if prefill is not None:
+            yield self._tiles(prefill, _SEGMENTS if self.invariant else _ROWS, self._consumers)
 
     @property
     def _prefills_wide(self) -> bool:
@@ -191,3 +200,9 @@ class Launches(NamedTuple):
         scratch = blocks * 128 * consumers * (self.dim // 2 + 4)
         kernel = jit.Kernel("attention/prefill.cu", name)
         return Launch(kernel, (blocks,), 128 * consumers + 128, parked + stages * stage + 1024, scratch)
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered(launches: Launches, rows: int, *lists: int | None) -> tuple[Launch, ...]:
+    """A step's layers ask for the same."""
+    return tuple(launches._each(rows, *lists))

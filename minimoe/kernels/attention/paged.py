@@ -197,27 +197,22 @@ def attention(
         partials.new_empty(plan.prefix_parts, *partials.shape[1:]) if plan.prefix_parts else None
     )
     inputs = (q.data_ptr(), cache.data_ptr(), jit.rows(plan.page_table))
-    steps = list(launches.of(plan))
+    steps = launches.of(plan)
     earlier = partials.new_empty(max(launch.scratch for _, launch in steps)) if plan.invariant else None
+    pointers = jit.pointer(sinks), out.data_ptr(), partials.data_ptr()
+    rest = (
+        min(plan.window or _NO_WINDOW, _NO_WINDOW),
+        scale * cache_scales[0] * math.log2(math.e),
+        prefetch,
+        jit.rows(gate),
+        jit.pointer(prefix_partials),
+        cache_scales[1],
+        plan.row_tokens,
+        jit.pointer(earlier),
+        launches.segment_pages if plan.invariant else 0,
+    )
     for work, launch in steps:
-        pointers = map(jit.pointer, (work, sinks, out, partials))
-        numbers = (
-            len(work),
-            min(plan.window or _NO_WINDOW, _NO_WINDOW),
-            scale * cache_scales[0] * math.log2(math.e),
-            prefetch,
-        )
-        arguments = struct.pack(
-            "QQ16s4Qiifi16sQfiQi4x",
-            *inputs,
-            *pointers,
-            *numbers,
-            jit.rows(gate),
-            jit.pointer(prefix_partials),
-            cache_scales[1],
-            plan.row_tokens,
-            jit.pointer(earlier),
-            launches.segment_pages if plan.invariant else 0,
-        )
+        layout = "QQ16s4Qiifi16sQfiQi4x"
+        arguments = struct.pack(layout, *inputs, work.data_ptr(), *pointers, work.shape[0], *rest)
         jit.launch(launch.kernel, device, launch.grid, launch.threads, arguments, shared=launch.shared)
     return out

@@ -1,12 +1,25 @@
 """Argument checks that the operators share. Each error names the argument."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_trusted = ContextVar("trusted", default=False)
+
+
+@contextmanager
+def trusting() -> Iterator[None]:
+    """Skip `check`, which is a fifth of a launch's time on the host. For calls that have passed it before."""
+    token = _trusted.set(True)
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
 
 
 def require(condition: bool, message: str) -> None:
@@ -21,8 +34,10 @@ def activation_types(x: Tensor) -> tuple[torch.dtype, ...]:
 
 def cache_types(x: Tensor, *scales: float) -> tuple[torch.dtype, ...]:
     """What a KV cache for `x` may hold. Only FP8 takes scales."""
+    if scales.count(1) == len(scales):
+        return x.dtype, torch.float8_e4m3fn
     require(all(0 < scale < math.inf for scale in scales), f"cache_scales must be positive, not {scales}")
-    return (torch.float8_e4m3fn,) if any(scale != 1 for scale in scales) else (x.dtype, torch.float8_e4m3fn)
+    return (torch.float8_e4m3fn,)
 
 
 def check(
@@ -40,7 +55,7 @@ def check(
     Kernels need it contiguous or, if `strided`, only its last dimension; and with `aligned`, each
     row on a 16-byte boundary. The CPU's twins take any layout.
     """
-    if tensor is None:
+    if tensor is None or _trusted.get():
         return
     dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes,)
     if tensor.dtype not in dtypes:

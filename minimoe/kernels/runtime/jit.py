@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -112,23 +112,38 @@ def launch(
     if collection := _collection.get():
         collection[0].add(kernel)
         return
-    sizes = (*_three(grid), *_three(block))
-    if 0 in sizes:
-        return
-    if device.index != torch._C._cuda_getDevice():
+    index = device.index
+    if index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return launch(kernel, device, grid, block, *arguments, shared=shared)
-    driver = _driver()
-    card = target(device)
-    config = _config(sizes, shared, torch._C._cuda_getCurrentRawStream(device.index), card.hopper)
-    values = [_encode(argument) for argument in arguments]
-    pointers = (ctypes.c_char_p * len(values))(*values)
-    function = _load(kernel, card.arch, device.index)
-    result = driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
-    if result[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:  # this thread's first CUDA call
-        torch.cuda.synchronize(device)
-        result = driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
-    _checked(result, kernel)
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    if start := _starter(kernel, grid, block, shared, index, stream, os.environ.get("CUDA_ARCH")):
+        values = [a if isinstance(a, bytes) else _encode(a) for a in arguments]
+        pointers = (ctypes.c_char_p * len(values))(*values)
+        (status,) = start(ctypes.addressof(pointers), 0)
+        if status and status.name == "CUDA_ERROR_INVALID_CONTEXT":  # this thread's first CUDA call
+            torch.cuda.synchronize(device)
+            (status,) = start(ctypes.addressof(pointers), 0)
+        _checked((status,), kernel)
+
+
+@functools.lru_cache(maxsize=1024)
+def _starter(
+    kernel: Kernel,
+    grid: int | tuple[int, ...],
+    block: int | tuple[int, ...],
+    shared: int,
+    index: int,
+    stream: int,
+    override: str | None,
+) -> Callable[[int, int], tuple[Any]] | None:
+    """The driver's call, with all but the kernel's arguments. A model's layers repeat it."""
+    sizes = (*_three(grid), *_three(block))
+    if 0 in sizes:
+        return None
+    card = _card_target(index, override)
+    config = _config(sizes, shared, stream, card.hopper)
+    return functools.partial(_driver().cuLaunchKernelEx, config, _load(kernel, card.arch, index))
 
 
 @functools.cache
@@ -143,16 +158,13 @@ def _three(size: int | tuple[int, ...]) -> tuple[int, ...]:
     return (size, 1, 1) if isinstance(size, int) else (*size, 1, 1)[:3]
 
 
-def _encode(argument: Argument) -> bytes:
+def _encode(argument: Tensor | int | float | None) -> bytes:
     """The driver reads as many bytes as the parameter has, so one encoding serves every integer type."""
-    if isinstance(argument, bytes):
-        return argument
     if isinstance(argument, float):
         return struct.pack("f", argument)
     return struct.pack("q", argument.data_ptr() if isinstance(argument, Tensor) else argument or 0)
 
 
-@functools.lru_cache(maxsize=1024)
 def _config(sizes: tuple[int, ...], shared: int, stream: int, dependent: bool) -> Any:
     driver = _driver()
     config = driver.CUlaunchConfig()
