@@ -69,8 +69,8 @@ def test_expert_layers(device, tokens, fused):
 @pytest.mark.parametrize("skewed", [False, True])
 @pytest.mark.parametrize(
     ("name", "groups", "tokens"),
-    [("gpt-oss", 32, n) for n in (1, 5, 16, 64, 256, 600, 1100)]
-    + [("granite", 32, 2000), ("qwen3-fp8", 128, 64), ("qwen3-fp8", 128, 1000)],
+    [("gpt-oss", 32, n) for n in (1, 5, 32, 64, 256, 500, 1100, 8300)]
+    + [("granite", 32, 2000), ("qwen3-fp8", 128, 64), ("qwen3-fp8", 128, 1000), ("qwen3-fp8", 128, 2000)],
 )
 def test_an_mlp_gives_the_bits_of_its_two_products(device, name, groups, tokens, skewed):
     """Its second product starts before the first has ended. The rows of the last replay are still there."""

@@ -93,8 +93,14 @@ def test_grouped_linear(device, name, tokens):
 @pytest.mark.parametrize("name", ["gpt-oss-up", "gpt-oss-down"])
 def test_a_whole_gpt_oss_layer(device, name):
     weights = make_stack(name, 32, device)
-    for tokens in (1, 64, 256, 2100):
+    for tokens in (1, 32, 64, 256, 500, 2100):
         check_routed(weights, tokens, 4)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-up", "gpt-oss-down", "qwen3-fp8-up", "granite-up"])
+@pytest.mark.parametrize("mean", [32, 60, 1100])
+def test_tiles_of_middling_and_long_groups(device, name, mean):
+    check_routed(make_stack(name, 2, device), 2 * mean, 1, skewed=True)
 
 
 @pytest.mark.sanitize

@@ -9,6 +9,7 @@ _FEW_ROWS = 8  # the N of one mma.sync: up to here, grouped_few.cu takes a dense
 _FEW_CHOICES = 12  # and up to here the experts': one token's, with its shared ones
 _MANY_CHOICES = 256  # from here, every block gets several items
 _FEW_GROUPS = 64  # among more, skewed routing splits too many groups over narrow tiles
+_LONG_GROUP = 1024  # rows
 _FEW_TOKEN_BYTES = 64 * 1024  # of shared memory, for that kernel's tokens
 _TOKEN_BYTES = 128  # of one token, in one chunk of 64 columns
 _STAGE_UNIT = 1040  # bytes: a KiB of FP8 weights with their scales
@@ -91,7 +92,8 @@ def choose_tiles(
         depth = min(4, _LOAD_BYTES // chunk_bytes)
         resident = _RESIDENT_WARPS[depth]
         turns = -(-chunks // min(max(3, resident // blocks), _MOST_WARPS))
-        turns += chunks % turns > 0 and chunks % (turns + 1) == 0  # so that all warps end together
+        if depth > 2 or turns > 3:  # or else too few loads would be in flight
+            turns += chunks % turns > 0 and chunks % (turns + 1) == 0  # so that all warps end together
         warps = -(-chunks // turns)
         return Strips(tokens, warps, min(depth, turns), min(blocks, resident // warps))
     if not card.hopper:
@@ -113,15 +115,25 @@ def choose_tiles(
         narrow = ring(32, 1, 16, split=2), ring(64, 1, 16, split=2), ring(64, 2, 16)
         return min(*wide, *narrow, key=cycles)
     # Narrow tiles are bound by the weights' bandwidth, which several blocks on an SM keep best. Two bands
-    # halve the copying of tokens, which measures faster for FP8, for bf16 once a group has more than 8, and
-    # for 4 bits once there are items to spare.
+    # halve the copying of tokens, which measures faster for FP8, for bf16 once a group has more than 8, for
+    # 4 bits once there are items to spare, and for a stack that is small enough for two rounds.
     four_bits = chunk_bytes < _FP8_CHUNK
+    bf16 = chunk_bytes == 2 * _FP8_CHUNK
     even = bands % 2 == 0
+    small = bf16 and even and 1 < groups <= 4 * _SMS // bands
     if busiest <= 8:
-        paired = count >= _MANY_CHOICES if four_bits else chunk_bytes < 2 * _FP8_CHUNK
+        paired = count >= _MANY_CHOICES if four_bits else small or not bf16
         return ring(8, 2, 18, blocks=2) if even and paired else ring(8, 1, 11, blocks=3)
-    if busiest <= (24 if four_bits else 32):
+    if busiest <= (12 if four_bits else 32):
         return ring(32, 2, 16, blocks=2) if even and not four_bits else ring(32, 1, 8, blocks=3)
-    if four_bits and groups <= _FEW_GROUPS and 32 < busiest <= 60:
+    if four_bits and busiest <= (60 if groups <= _FEW_GROUPS else 32):
         return ring(48, 3, 32)  # whose products grow in steps of 8 tokens
-    return ring(64, 3, 25) if busiest <= 64 else ring(192, 3, 0)
+    if small and busiest <= 60:
+        return ring(48, 2, 32)
+    if busiest <= 64:
+        return ring(64, 3, 25)
+    # Wide tiles are bound by the tensor cores. These idle less with several chunks in a stage, for which the
+    # widest tile leaves no room; but that one decodes each weight least often.
+    if busiest <= 96 and not bf16:
+        return ring(96, 3, 20 if four_bits else 25)
+    return ring(144, 3, 20) if four_bits and mean <= _LONG_GROUP else ring(192, 3, 0)
