@@ -46,9 +46,8 @@ def translate(options: Mapping[str, Any]) -> tuple[ModelSource, EngineOptions]:
 
 def screen(options: Mapping[str, Any]) -> list[str]:
     """Raise for an option that is unknown or refused, and return the names of the rest."""
-    refused = by_name(REFUSED)
     for name, value in options.items():
-        if row := refused.get(name):
+        if row := by_name(REFUSED).get(name):
             if value and not all(
                 each in row.harmless for each in (value if isinstance(value, dict) else [value])
             ):

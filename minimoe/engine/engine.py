@@ -133,8 +133,14 @@ class Engine:
 
 @contextmanager
 def _within(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """`torch.cuda.stream` would search for the current device several times, in every step."""
     if stream is None:
         yield
-    else:
-        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        return
+    with torch.cuda.device(stream.device_index):
+        previous = torch.cuda.current_stream(stream.device_index)
+        torch.cuda.set_stream(stream)
+        try:
             yield
+        finally:
+            torch.cuda.set_stream(previous)
