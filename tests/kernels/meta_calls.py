@@ -99,6 +99,10 @@ def product_calls(t):
             yield call(
                 "linear", x=meta(t, 2048), weight=kernels.pack_weights(**scaled), out_dtype=torch.float32
             )
+    if t == 256:  # the longest kernel, whose parts the compiler would rather call than inline
+        head = u8(1, 248_320, 1024), meta(1, 248_320, 128, dtype=FP8)
+        packed = kernels.pack_weights(*head, row_scales=f32(1, 248_320))
+        yield call("linear", x=meta(t, 2048), weight=packed, out_dtype=torch.float32)
     yield call("head_linear", x=meta(t, 20, 512), weight=meta(20, 256, 512))
     yield call("linear", x=meta(t, 2880), weight=meta(5120, 2880), bias=meta(5120))
     yield call("linear", x=meta(t, 7168), weight=meta(129_280, 7168), out_dtype=torch.float32)

@@ -280,7 +280,7 @@ struct GroupedProduct {
     const int warp = warp_id(), g = lane_id() / 4;
     float sums[T::kTokens / 2] = {};
     bool pending = a.relay.leads();
-    table.each_item(a.relay, [&](const Item& item) {
+    table.each_item(a.relay, [&](const Item& item) __attribute__((always_inline)) {  // a call would serialise wgmma
       if (__any_sync(kAllLanes, pending && item.first_row >= table.middle_row())) a.relay.pass(), pending = false;
       const int band = __shfl_sync(kAllLanes, item.first_band, 0) + warp / 4 % T::kBands;
       if (M::kBands % T::kBands && T::kSplit == 1 && band >= M::kBands) {
