@@ -1,7 +1,7 @@
 """`--rehearse`: finds without a GPU what would waste a run on one.
 
 Each operator runs on meta tensors, which takes it through its checks and its choice of kernels,
-and then on the CPU, which gives the test its result. The chosen kernels are compiled into the cache.
+and then as its oracle, which gives the test its result. The chosen kernels are compiled into the cache.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import functools
 import torch
 
 from minimoe import kernels
+from minimoe.kernels import reference
 from minimoe.kernels.runtime import jit
 from minimoe.kernels.types import AttentionPlan, DeltaNet, DeltaPlan, Gating, PackedWeights, Router
 from tests.kernels.meta_calls import OPERATORS
@@ -32,7 +33,8 @@ def rehearse(arch, monkeypatch):
 
     def run_twice(operator, *args, **kwargs):
         dry = operator(*map(on_meta, args), **{name: on_meta(value) for name, value in kwargs.items()})
-        result = operator(*args, **kwargs)
+        kwargs.pop("prefetch", None)
+        result = getattr(reference, operator.__name__)(*args, **kwargs)  # the CPU's tuned twins round more
         if isinstance(result, PackedWeights | kernels.CoarseWeights | AttentionPlan | DeltaPlan):
             stand_ins[id(result)] = result, dry
         else:
