@@ -144,6 +144,7 @@ struct GroupedProduct {
       for (int step = 0; step < kSteps; ++step, ring.advance()) {
         const int first_column = step * kPanels * 64 + column;
         const uint4* from = reinterpret_cast<const uint4*>(a.x.data + first_column);
+        asm volatile("" : "+l"(from));  // or newer compilers hold a pointer for each copy, and spill
         // The swizzle repeats every 8 rows, so two addresses serve all passes.
         const auto tile = token_tile(ring.stage);
         const uint32_t to[2] = {tile.at(line, column), tile.at(line + kAtOnce, column)};
