@@ -13,6 +13,8 @@ from minimoe.engine.options import EngineOptions
 from minimoe.jobs.source import ModelSource
 
 _log = logging.getLogger("minimoe")
+_REFUSED = by_name(REFUSED)
+_NOT_NEEDED = by_name(NOT_NEEDED)
 _CACHE_DTYPES = {"bfloat16": "auto", "fp8_e4m3": "fp8"}
 _DTYPES = {"bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _FLOAT16 = ("float16", "half", "fp16")
@@ -47,13 +49,13 @@ def translate(options: Mapping[str, Any]) -> tuple[ModelSource, EngineOptions]:
 def screen(options: Mapping[str, Any]) -> list[str]:
     """Raise for an option that is unknown or refused, and return the names of the rest."""
     for name, value in options.items():
-        if row := by_name(REFUSED).get(name):
+        if row := _REFUSED.get(name):
             if value and not all(
                 each in row.harmless for each in (value if isinstance(value, dict) else [value])
             ):
                 shown = "" if name == "hf_token" else f"={value!r:.80}"
                 raise ValueError(f"{name}{shown} is not supported. {row.note}.")
-        elif name not in by_name(NOT_NEEDED) and name not in IDLE_OFFLINE:
+        elif name not in _NOT_NEEDED and name not in IDLE_OFFLINE:
             raise TypeError(f"there is no option {name!r}: docs/vllm.md lists those of vLLM that are known")
     return list(options)
 
