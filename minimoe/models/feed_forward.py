@@ -25,8 +25,8 @@ class MLP:
     ) -> Tensor:
         if offsets is not None:  # this waits for the router, so the final sum may read its weights early
             return kernels.grouped_mlp(x, self.gate_up, self.down, offsets, source, out=out)
-        x = kernels.grouped_linear(x, self.gate_up, prefetch=True)  # [tokens, inner]
-        return kernels.grouped_linear(x, self.down, prefetch=True)  # [tokens, hidden]
+        x = kernels.grouped_linear(x, self.gate_up, source=source, prefetch=True)  # [tokens, inner]
+        return kernels.grouped_linear(x, self.down, out=out, prefetch=True)  # [tokens, hidden]
 
 
 class Choices(NamedTuple):
